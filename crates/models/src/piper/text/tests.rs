@@ -1,0 +1,162 @@
+use std::sync::LazyLock;
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use super::{Phonemizer, Phrase, Splitter};
+
+static PHONEMIZER: LazyLock<Phonemizer> = LazyLock::new(|| Phonemizer::new().unwrap());
+const VOICE_SYMBOLS: &str = " .,;:!?ˈˌːʲabdefhijklmnpstuvwzðŋɐɑɒɔəɛɜɡɪɹʃʊʌʒθ";
+
+fn drain(splitter: &mut Splitter) -> Vec<Phrase> {
+    std::iter::from_fn(|| splitter.next_phrase()).collect()
+}
+
+fn phrases(text: &str) -> Vec<Phrase> {
+    let mut splitter = Splitter::default();
+    splitter.push(text);
+    splitter.finish();
+    drain(&mut splitter)
+}
+
+fn words(text: &str) -> String {
+    phrases(text).into_iter().map(|phrase| phrase.words).collect::<Vec<_>>().join(" ")
+}
+
+fn assert_speakable(phrase: &Phrase) {
+    assert!(phrase.words.len() <= 250 && phrase.words.starts_with(|c: char| c.is_ascii_alphabetic()), "{phrase:?}");
+    let phonemes = PHONEMIZER.phonemes(&phrase.words).unwrap();
+    assert!(phonemes.chars().all(|c| VOICE_SYMBOLS.contains(c)), "{phrase:?}: {phonemes}");
+    assert!(phonemes.chars().count() < 900, "{phrase:?}: {phonemes}");
+    let count = |text: &str| text.split(' ').filter(|word| word.contains(char::is_alphabetic)).count();
+    assert!(count(&phonemes) >= count(&phrase.words), "{phrase:?} lost a word: {phonemes}");
+}
+
+#[test]
+fn phrases_end_at_boundaries_and_carry_pauses() {
+    let cases: &[(&str, &[(u32, &str)])] = &[
+        ("Sure, I can. Shall we?", &[(0, "Sure,"), (0, "I can."), (200, "Shall we?")]),
+        ("Oh, hello there!", &[(0, "Oh, hello there!")]),
+        ("One thing—just one", &[(0, "One thing,"), (0, "just one.")]),
+        ("Ask Dr. J. K. Lee, e.g. now.", &[(0, "Ask Doctor J K Lee,"), (0, "for example now.")]),
+        ("Pens, etc. They help.", &[(0, "Pens,"), (0, "et cetera."), (200, "They help.")]),
+        ("The U.S. Navy won. No. 5 lost.", &[(0, "The U-S Navy won."), (200, "number five lost.")]),
+        ("# Tea\r\n\r\n1. **Boil** it\r\n- Pour", &[(0, "Tea."), (350, "one, Boil it."), (350, "Pour.")]),
+        ("| A | Age |\n|:--|--:|\n| Bo | 4 |", &[(0, "A, Age."), (350, "Bo, four.")]),
+        ("\n```rust\nlet x\n```\n---\n> Done", &[(0, "let x."), (350, "Done.")]),
+        (
+            "This line is long enough to have been wrapped\nby an editor of old. Later, sentences, however long, stay.",
+            &[
+                (0, "This line is long enough to have been wrapped by an editor of old."),
+                (200, "Later, sentences, however long, stay."),
+            ],
+        ),
+        (" \n*** ... 🙂 --- 你好 !!!", &[]),
+    ];
+    for (text, expected) in cases {
+        let phrases = phrases(text);
+        assert_eq!(phrases.iter().map(|p| (p.pause_ms, p.words.as_str())).collect::<Vec<_>>(), *expected);
+    }
+}
+
+#[test]
+fn a_phrase_is_released_by_the_first_character_that_settles_it() {
+    for text in ["Hello,", "Hello!", "**Right**,", "Hello—", "Hello. ", "Take 12, ", "Note: ", "# Title\n"] {
+        let (last, _) = text.char_indices().next_back().unwrap();
+        let mut splitter = Splitter::default();
+        splitter.push(&text[..last]);
+        assert_eq!(splitter.next_phrase(), None, "{text}");
+        splitter.push(&text[last..]);
+        assert!(splitter.next_phrase().is_some(), "{text}");
+    }
+}
+
+#[test]
+fn written_forms_become_words() {
+    let cases = [
+        ("1,200 or 3.14", "one thousand two hundred or three point one four."),
+        ("-5 and .5 and 007", "minus five and point five and zero zero seven."),
+        ("$12.50 or £0.01", "twelve dollars and fifty cents or one penny."),
+        ("$1.5M at 4%", "one point five million dollars at four percent."),
+        ("$5-10/month", "five to ten dollars per month."),
+        ("the 21st and 112th", "the twenty-first and one hundred twelfth."),
+        ("in 1066 or 1905 or the 1990s", "in ten sixty-six or nineteen oh five or the nineteen nineties."),
+        ("2024-01-15", "January fifteenth, twenty twenty-four."),
+        ("Oct. 3 or 4 July", "October third or the fourth of July."),
+        ("9:05 a.m. or 3pm–5pm or 6:00", "nine oh five A-M or three P-M to five P-M or six o'clock."),
+        ("1½ or 2/3 or 8/10", "one and one half or two thirds or eight out of ten."),
+        ("1 ft at 5 km/h and -3°C", "one foot at five kilometers per hour and minus three degrees Celsius."),
+        ("1/2 tsp. salt", "one half teaspoon salt."),
+        ("v1.2.3", "version one point two point three."),
+        ("(555) 010-4477", "five five five, zero one zero, four four seven seven."),
+        ("2*3*4 - 1 = x²", "two times three times four minus one equals x squared."),
+        ("a < b and `a!=b`", "a is less than b and a is not equal to b."),
+        (r"\(\frac{a}{b} \times 2\pi\)", "a over b times two pi."),
+        ("snake_case in C# & C++", "snake case in C sharp and C plus plus."),
+        ("https://example.org/a-b?x=1", "example dot org slash a dash b question mark x equals one."),
+        ("jo.li@mail.net", "jo dot li at mail dot net."),
+        ("See [the *guide*](https://x.org/a,b) ~~now~~ 🎉", "See the guide now."),
+        ("Henry VIII (a king) and World War II", "Henry the eighth, a king, and World War two."),
+        ("\u{feff}“It’s\u{a0}a cafe\u{301}” in Łódź", "It's a cafe in Lodz."),
+    ];
+    for (text, expected) in cases {
+        assert_eq!(words(text), expected);
+    }
+}
+
+#[test]
+fn long_text_is_capped_and_loses_nothing() {
+    for (piece, word) in [("walk and ", "walk"), ("a", "a"), ("w", "w"), ("7", "seven"), ("77,777 ", "thousand")] {
+        let count = 4096 / piece.len();
+        let text = piece.repeat(count);
+        phrases(&text).iter().for_each(assert_speakable);
+        assert_eq!(words(&text).matches(word).count(), count, "{piece}");
+    }
+}
+
+#[test]
+fn any_text_is_speakable_and_independent_of_its_fragments() {
+    let pieces: Vec<_> = "the|word|Dr.|e.g.|etc.|U.S.|No.|I|A|a|x|It|McCoy|HTTP|'s|s|ing|ough|h|y|e|March|pm|km|0|1|\
+        12|2024|99999999999999999999| | | | | |\n|\r\n|.|. |,|, |:|;|!|?|-| - |—|'|\"|*|**|_|`|```|#|$|%|/|\\|^|<|>|=|\
+        +|@|(|)|[|](|http://|é|½|²|٣|π|你|🙂|\u{301}|\0"
+        .split('|')
+        .collect();
+    for seed in 0..300 {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let text: String = (0..rng.random_range(1..120)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
+        let (mut splitter, mut streamed, mut rest) = (Splitter::default(), Vec::new(), text.as_str());
+        while !rest.is_empty() {
+            let (fragment, tail) = rest.split_at(rest.ceil_char_boundary(rng.random_range(0..8)));
+            splitter.push(fragment);
+            streamed.extend(rng.random_bool(0.5).then(|| splitter.next_phrase()).flatten());
+            rest = tail;
+        }
+        splitter.finish();
+        streamed.extend(drain(&mut splitter));
+        assert_eq!(streamed, phrases(&text), "{text:?}");
+        streamed.iter().for_each(assert_speakable);
+    }
+}
+
+#[test]
+fn words_become_phonemes() {
+    let cases = [
+        ("Hi.", "hˈaɪ."),
+        ("The apple, the path?", "ðɪʲ ˈapəl, ðə pˈaθ?"),
+        ("Please record the record.", "plˈiːz ɹɪkˈɔːd ðə ɹˈɛkɔːd."),
+        ("I have read it.", "aɪ hav ɹˈɛd ɪt."),
+        ("Plan A is a plan.", "plˈan ˈeɪ ɪz ɐ plˈan."),
+        ("It is.", "ɪt ˈɪz."),
+        ("Who'd go blogging?", "hˌuːd ɡˌəʊ blˈɒɡɪŋ?"),
+        ("The US likes APIs.", "ðə jˌuːˈɛs lˈaɪks ˌeɪpˌiːˈaɪz."),
+        ("TELL US NOW!", "tˈɛl ˌʌs nˈaʊ!"),
+        ("PyTorch tokenizer", "pˈaɪ tˈɔːtʃ tˈəʊkənaɪzə"),
+        ("Nakamura's café", "nakəmˈuːɹəz kˈafeɪ"),
+        ("xkcd", "ˌɛkskˌeɪsˌiːdˈiː"),
+    ];
+    for (words, expected) in cases {
+        assert_eq!(PHONEMIZER.phonemes(words).unwrap(), expected);
+    }
+    assert!(PHONEMIZER.phonemes(" ?! ").is_err());
+}
