@@ -1,0 +1,36 @@
+PROMPT ?= In two sentences, why is the sky blue?
+
+.PHONY: setup build run test test-gpu lint bench
+
+setup:
+	@scripts/setup.sh
+
+build: setup
+	cargo build --release --locked
+
+run: build
+	target/release/omnistage run "$$PROMPT" -o reply.wav
+
+test: build
+	@scripts/setup.sh python
+	cargo test --release --locked
+	.venv/bin/pytest
+
+test-gpu: setup
+	cargo test --release --locked -- --ignored
+
+lint:
+	@scripts/setup.sh python
+	cargo fmt --check
+	cargo clippy --release --locked --all-targets -- -D warnings
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: build
+	@scripts/setup.sh python
+	.venv/bin/pip install --quiet --requirement benches/requirements.txt
+	.venv/bin/pip install --quiet --no-deps vllm-omni==0.30.0 sglang-omni==0.1.9
+	.venv/bin/python benches/compare.py
+
+export PROMPT

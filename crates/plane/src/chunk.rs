@@ -1,0 +1,134 @@
+//! What flows along an edge.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// The credit that a chunk costs on top of its content, so that a window also bounds the number of chunks.
+pub const CHUNK_OVERHEAD: u64 = 64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Chunk<T = RawTensor> {
+    /// The chunks before this one on its edge.
+    pub seq: u64,
+    /// The tokens, frames, samples or bytes before this one. It does not depend on how they were chunked.
+    pub offset: u64,
+    pub payload: Payload<T>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Payload<T = RawTensor> {
+    /// A token of the reply, with the text that it settles.
+    Token { id: u32, text: String },
+    /// Codes or latents, a row per frame. `pause_ms` of silence come first; `closes` marks the end of a phrase.
+    Frames { frames: T, pause_ms: u32, closes: bool },
+    /// Mono f32 audio.
+    Samples { samples: T, rate: u32 },
+    /// Part of an encoded file.
+    Bytes(T),
+    /// The last chunk of every stream that did not fail. It needs no credit.
+    End(Ending),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub finish: Finish,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Finish {
+    #[default]
+    Stop,
+    Length,
+}
+
+/// A tensor whose size is known before its values reach the host.
+pub trait Measured {
+    fn rows(&self) -> u64;
+    fn bytes(&self) -> u64;
+}
+
+impl<T> Payload<T> {
+    pub fn tensor(&self) -> Option<&T> {
+        match self {
+            Self::Frames { frames: tensor, .. } | Self::Samples { samples: tensor, .. } | Self::Bytes(tensor) => {
+                Some(tensor)
+            }
+            Self::Token { .. } | Self::End(_) => None,
+        }
+    }
+
+    pub fn try_map<U, E>(self, convert: impl FnOnce(T) -> Result<U, E>) -> Result<Payload<U>, E> {
+        Ok(match self {
+            Self::Token { id, text } => Payload::Token { id, text },
+            Self::Frames { frames, pause_ms, closes } => Payload::Frames { frames: convert(frames)?, pause_ms, closes },
+            Self::Samples { samples, rate } => Payload::Samples { samples: convert(samples)?, rate },
+            Self::Bytes(bytes) => Payload::Bytes(convert(bytes)?),
+            Self::End(ending) => Payload::End(ending),
+        })
+    }
+
+    pub fn is_end(&self) -> bool {
+        matches!(self, Self::End(_))
+    }
+}
+
+impl<T: Measured> Payload<T> {
+    /// The credit that this payload takes.
+    pub fn cost(&self) -> u64 {
+        match self {
+            Self::End(_) => 0,
+            Self::Token { text, .. } => CHUNK_OVERHEAD + text.len() as u64,
+            _ => CHUNK_OVERHEAD + self.tensor().map_or(0, T::bytes),
+        }
+    }
+
+    /// How far this payload moves its stream's offset.
+    pub fn units(&self) -> u64 {
+        match self {
+            Self::Token { .. } => 1,
+            _ => self.tensor().map_or(0, T::rows),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Dtype {
+    U8,
+    I64,
+    Bf16,
+    F32,
+}
+
+/// A contiguous little-endian tensor. Its data travels beside the header, in raw frames.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RawTensor {
+    pub dtype: Dtype,
+    pub shape: Vec<u32>,
+    #[serde(skip)]
+    pub data: Bytes,
+}
+
+impl From<Bytes> for RawTensor {
+    fn from(data: Bytes) -> Self {
+        Self { dtype: Dtype::U8, shape: vec![data.len() as u32], data }
+    }
+}
+
+impl Measured for RawTensor {
+    fn rows(&self) -> u64 {
+        self.shape.first().map_or(1, |&rows| rows.into())
+    }
+
+    fn bytes(&self) -> u64 {
+        let width = match self.dtype {
+            Dtype::U8 => 1,
+            Dtype::Bf16 => 2,
+            Dtype::F32 => 4,
+            Dtype::I64 => 8,
+        };
+        self.shape.iter().fold(width, |bytes: u64, &size| bytes.saturating_mul(size.into()))
+    }
+}

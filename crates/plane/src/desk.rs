@@ -1,0 +1,269 @@
+//! A stage's requests as its device thread sees them: their input, their credit, and whose turn it is.
+//!
+//! The [`Station`](crate::Station) sends [`Order`]s here, and gets [`Report`]s back.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use crate::message::LegIndex;
+use crate::{Chunk, Fault, Measured, Payload, RawTensor, RequestId};
+
+/// A stream with less audio buffered than this is about to starve.
+const LOW_BUFFER: Duration = Duration::from_millis(400);
+
+/// One request's state in a model. Dropping it is the whole reset.
+pub trait Work {
+    fn need(&self) -> Need;
+    /// Called only while the need is [`Need::Input`], so unread input holds back its producer.
+    fn feed(&mut self, payload: Payload) -> anyhow::Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    Input,
+    /// The next step can run, and its outputs cost at most this much.
+    Credit(u64),
+}
+
+#[derive(Debug)]
+pub enum Order<W> {
+    Open(W),
+    Input(LegIndex, Payload),
+    /// The total cost that the request's outputs may reach.
+    Limit(u64),
+    Close,
+}
+
+#[derive(Debug)]
+pub enum Report<T = RawTensor> {
+    Output(RequestId, Chunk<T>),
+    Consumed(RequestId, LegIndex, u64),
+    Failed(RequestId, Fault),
+    /// How many requests wait for room in the model.
+    Waiting(u32),
+}
+
+/// The orders that a busy device thread has yet to read. Admission and credit bound them.
+pub struct Orders<W>(VecDeque<(RequestId, Order<W>)>);
+
+impl<W> Default for Orders<W> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<W> Orders<W> {
+    pub fn push(&mut self, id: RequestId, order: Order<W>) {
+        if matches!(order, Order::Close) {
+            // Requests that come and go during one long step must not pile up.
+            let unseen = self.0.iter().any(|(owner, order)| *owner == id && matches!(order, Order::Open(_)));
+            self.0.retain(|(owner, _)| *owner != id);
+            if unseen {
+                return;
+            }
+        }
+        self.0.push_back((id, order));
+    }
+
+    pub fn append(&mut self, later: &mut Self) {
+        later.0.drain(..).for_each(|(id, order)| self.push(id, order));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+struct Seat<W> {
+    work: W,
+    inbox: VecDeque<(LegIndex, Payload)>,
+    /// None until the whole route is reserved.
+    limit: Option<u64>,
+    spent: u64,
+    seq: u64,
+    offset: u64,
+    /// When the request came or, once there is output, when a listener could start to play it.
+    epoch: Instant,
+}
+
+pub struct Desk<W, T = RawTensor> {
+    seats: BTreeMap<RequestId, Seat<W>>,
+    units_per_second: Option<f64>,
+    waiting: u32,
+    reports: Vec<Report<T>>,
+}
+
+impl<W: Work, T: Measured> Desk<W, T> {
+    pub fn new(units_per_second: Option<f64>) -> Self {
+        Self { seats: BTreeMap::new(), units_per_second, waiting: 0, reports: Vec::new() }
+    }
+
+    pub fn obey(&mut self, now: Instant, orders: Orders<W>) {
+        for (id, order) in orders.0 {
+            match (order, self.seats.get_mut(&id)) {
+                (Order::Open(work), _) => {
+                    let seat =
+                        Seat { work, inbox: VecDeque::new(), limit: None, spent: 0, seq: 0, offset: 0, epoch: now };
+                    self.seats.insert(id, seat);
+                }
+                (Order::Input(from, payload), Some(seat)) => seat.inbox.push_back((from, payload)),
+                (Order::Limit(limit), Some(seat)) => seat.limit = Some(limit),
+                (Order::Close, _) => drop(self.seats.remove(&id)),
+                (_, None) => {}
+            }
+        }
+    }
+
+    /// Feeds each request the input that it needs, and returns those that can step, the most urgent first.
+    ///
+    /// Streams that are about to starve lead. Requests with no audio yet follow, oldest first, and then the other
+    /// streams, emptiest first.
+    pub fn ready(&mut self, now: Instant) -> Vec<RequestId> {
+        let (mut ready, mut failed) = (Vec::new(), Vec::new());
+        for (&id, seat) in &mut self.seats {
+            let Some(limit) = seat.limit else { continue };
+            let need = loop {
+                let need = seat.work.need();
+                let Some((from, payload)) = seat.inbox.pop_front_if(|_| need == Need::Input) else { break Ok(need) };
+                self.reports.push(Report::Consumed(id, from, payload.cost()));
+                if let Err(error) = seat.work.feed(payload) {
+                    break Err(error);
+                }
+            };
+            match need {
+                Ok(Need::Credit(cost)) if seat.spent + cost <= limit => {
+                    let made = self.units_per_second.filter(|_| seat.seq > 0).map(|rate| seat.offset as f64 / rate);
+                    let due = made.map_or(now + LOW_BUFFER, |seconds| seat.epoch + Duration::from_secs_f64(seconds));
+                    ready.push((due, seat.epoch, id));
+                }
+                Ok(_) => {}
+                Err(error) => failed.push((id, error)),
+            }
+        }
+        failed.into_iter().for_each(|(id, error)| self.fail(id, Fault::internal(error)));
+        ready.sort_unstable();
+        ready.into_iter().map(|(.., id)| id).collect()
+    }
+
+    /// The states of the given requests, in that order.
+    pub fn works(&mut self, ids: &[RequestId]) -> Vec<&mut W> {
+        let mut seats: BTreeMap<_, _> = self.seats.iter_mut().collect();
+        ids.iter().filter_map(|id| Some(&mut seats.remove(id)?.work)).collect()
+    }
+
+    /// Spends credit on an output. The end of the stream also drops the request's state.
+    pub fn emit(&mut self, now: Instant, id: RequestId, payload: Payload<T>) {
+        let Some(seat) = self.seats.get_mut(&id) else { return };
+        seat.spent += payload.cost();
+        if Some(seat.spent) > seat.limit {
+            return self.fail(id, Fault::internal("a step gave more output than it reserved credit for"));
+        }
+        if seat.seq == 0 && self.units_per_second.is_some() {
+            seat.epoch = now;
+        }
+        let chunk = Chunk { seq: seat.seq, offset: seat.offset, payload };
+        seat.seq += 1;
+        seat.offset += chunk.payload.units();
+        if chunk.payload.is_end() {
+            self.seats.remove(&id);
+        }
+        self.reports.push(Report::Output(id, chunk));
+    }
+
+    /// Also for a request whose last outputs could not be published.
+    pub fn fail(&mut self, id: RequestId, fault: Fault) {
+        self.seats.remove(&id);
+        self.reports.push(Report::Failed(id, fault));
+    }
+
+    pub fn set_waiting(&mut self, waiting: u32) {
+        if std::mem::replace(&mut self.waiting, waiting) != waiting {
+            self.reports.push(Report::Waiting(waiting));
+        }
+    }
+
+    pub fn take_reports(&mut self) -> Vec<Report<T>> {
+        std::mem::take(&mut self.reports)
+    }
+
+    pub fn contains(&self, id: RequestId) -> bool {
+        self.seats.contains_key(&id)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.seats.is_empty()
+    }
+
+    /// The requests that could step if they had credit.
+    pub fn paused(&self) -> usize {
+        let lacks_credit = |seat: &&Seat<W>| match (seat.work.need(), seat.limit) {
+            (Need::Credit(cost), Some(limit)) => seat.spent + cost > limit,
+            _ => false,
+        };
+        self.seats.values().filter(lacks_credit).count()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    struct Eager;
+
+    impl Work for Eager {
+        fn need(&self) -> Need {
+            Need::Credit(200)
+        }
+
+        fn feed(&mut self, _: Payload) -> anyhow::Result<()> {
+            Ok(())
+        }
+    }
+
+    fn id(number: u64) -> RequestId {
+        RequestId { number, attempt: 0 }
+    }
+
+    fn open(desk: &mut Desk<Eager>, now: Instant, number: u64, limit: u64) {
+        let mut orders = Orders::default();
+        orders.push(id(number), Order::Open(Eager));
+        orders.push(id(number), Order::Limit(limit));
+        desk.obey(now, orders);
+    }
+
+    fn audio(units: usize) -> Payload {
+        Payload::Bytes(Bytes::from(vec![0; units]).into())
+    }
+
+    #[test]
+    fn starving_streams_go_first_then_first_audio_then_the_emptiest_listener() {
+        let (mut desk, start) = (Desk::new(Some(10.0)), Instant::now());
+        for (number, tenths) in [(1, 90), (2, 30), (4, 12)] {
+            open(&mut desk, start, number, 10_000);
+            desk.emit(start, id(number), audio(tenths));
+        }
+        open(&mut desk, start + Duration::from_secs(1), 3, 10_000);
+        assert_eq!(desk.ready(start + Duration::from_secs(1)), [4, 3, 2, 1].map(id));
+    }
+
+    #[test]
+    fn a_request_without_credit_sits_out_alone_and_cannot_overdraw() {
+        let (mut desk, now) = (Desk::new(None), Instant::now());
+        open(&mut desk, now, 1, 199);
+        open(&mut desk, now, 2, 200);
+        assert_eq!((desk.ready(now), desk.paused()), (vec![id(2)], 1));
+        desk.emit(now, id(2), audio(200));
+        assert!(matches!(desk.take_reports()[..], [Report::Failed(failed, _)] if failed == id(2)));
+    }
+
+    #[test]
+    fn a_request_that_closes_unseen_leaves_no_order() {
+        let mut orders = Orders::default();
+        orders.push(id(1), Order::Open(Eager));
+        orders.push(id(1), Order::Input(0, audio(5)));
+        orders.push(id(1), Order::Close);
+        assert!(orders.is_empty());
+    }
+}

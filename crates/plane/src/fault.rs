@@ -1,0 +1,64 @@
+//! Why a request was refused or did not finish.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FaultKind {
+    /// The request is wrong, in the field `param`.
+    Invalid {
+        param: String,
+    },
+    /// The stage has no room.
+    Busy {
+        stage: String,
+    },
+    /// The stage is dead, leaving or out of reach.
+    Unavailable {
+        stage: String,
+    },
+    /// The gateway is draining.
+    ShuttingDown,
+    /// The client stopped reading.
+    Stalled,
+    Internal,
+}
+
+impl Fault {
+    /// `problem` continues a sentence that starts with the field's name.
+    pub fn invalid(param: &str, problem: impl fmt::Display) -> Self {
+        Self { kind: FaultKind::Invalid { param: param.into() }, message: format!("`{param}` {problem}") }
+    }
+
+    pub fn busy(stage: &str) -> Self {
+        let message = format!("the {stage} stage is at its limit of requests; try again shortly");
+        Self { kind: FaultKind::Busy { stage: stage.into() }, message }
+    }
+
+    pub fn unavailable(stage: &str, problem: impl fmt::Display) -> Self {
+        Self { kind: FaultKind::Unavailable { stage: stage.into() }, message: format!("the {stage} stage {problem}") }
+    }
+
+    pub fn shutting_down() -> Self {
+        Self { kind: FaultKind::ShuttingDown, message: "the server is shutting down".into() }
+    }
+
+    pub fn internal(error: impl fmt::Display) -> Self {
+        Self { kind: FaultKind::Internal, message: format!("{error:#}") }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Fault {}

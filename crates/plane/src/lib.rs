@@ -1,0 +1,32 @@
+//! The plane carries requests between the gateway and the stages.
+//!
+//! Only [`Network`] and [`Sockets`] do I/O. [`Links`], [`Dispatcher`], [`Station`] and [`Desk`] are state machines
+//! that take the time as an argument, so a test can stall or kill any part of a pipeline without sleeping.
+
+mod chunk;
+mod desk;
+mod dispatcher;
+mod fault;
+mod inlet;
+mod job;
+mod link;
+mod links;
+mod message;
+mod network;
+mod replicas;
+mod sockets;
+mod station;
+mod wire;
+
+pub use chunk::{CHUNK_OVERHEAD, Chunk, Dtype, Ending, Finish, Measured, Payload, RawTensor};
+pub use desk::{Desk, Need, Order, Orders, Report, Work};
+pub use dispatcher::{Dispatcher, Itinerary, Leg, Ticket};
+pub use fault::{Fault, FaultKind};
+pub use job::{Input, Job, Sampling, Speech, Turn};
+pub use links::{Effect, LinkEvent, LinkId, Links, Node, PEER_TIMEOUT, TICK};
+pub use message::{Hello, Load, Message, Profile, RequestId, Trace};
+pub use network::Network;
+pub use replicas::Replica;
+pub use sockets::Sockets;
+pub use station::{Intake, Station};
+pub use wire::{Packet, VERSION};

@@ -1,0 +1,127 @@
+//! The messages of a link.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Chunk, Fault, Job, RawTensor};
+
+/// One attempt at a client's request. A resumed request is a new attempt, so late messages of the old one miss it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RequestId {
+    pub number: u64,
+    pub attempt: u16,
+}
+
+/// A W3C trace context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Trace {
+    pub trace_id: u128,
+    pub parent_span: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// A warm replica joins a gateway.
+    Hello(Hello),
+    Load(Load),
+    /// The replica's metrics, as Prometheus text.
+    Metrics(String),
+    Request {
+        id: RequestId,
+        trace: Trace,
+        body: Body,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Body {
+    // From the gateway to a stage.
+    Reserve {
+        job: Box<Job>,
+        inputs: Vec<Source>,
+    },
+    Start {
+        outputs: Vec<Destination>,
+    },
+    Cancel,
+    // From a stage to the gateway.
+    Granted,
+    /// Every consumer has all that it needs from this stage.
+    Done,
+    Failed(Fault),
+    // From a producer to a consumer, and back.
+    Data {
+        from: LegIndex,
+        chunk: Chunk,
+    },
+    /// `consumed` is the total so far.
+    Credit {
+        consumed: u64,
+    },
+    /// The consumer needs nothing more: it has the end of the stream, or has finished early.
+    Release,
+}
+
+/// A stage's place in a request's itinerary.
+pub type LegIndex = u8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub from: LegIndex,
+    pub window: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Destination {
+    /// The leg that the producer is, as this consumer knows it.
+    pub from: LegIndex,
+    pub stage: String,
+    /// None is the gateway that made the reservation.
+    pub address: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub stage: String,
+    pub replica: String,
+    pub pid: u32,
+    /// Where producers reach this replica.
+    pub address: String,
+    pub capacity: u32,
+    pub profile: Profile,
+}
+
+/// What the plane and the gateway know of a stage's model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    /// The bytes of one request's output that may be unconsumed. No step may need more than half of it.
+    pub window: u64,
+    /// The units of output in a second of audio, for a stage that makes audio.
+    pub units_per_second: Option<f64>,
+    pub voices: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Load {
+    pub running: u32,
+    pub waiting: u32,
+    pub draining: bool,
+}
+
+impl Message {
+    pub(crate) fn request(&self) -> Option<RequestId> {
+        match self {
+            Self::Request { id, .. } => Some(*id),
+            _ => None,
+        }
+    }
+
+    /// The tensor that travels beside this message's header.
+    pub(crate) fn tensor_mut(&mut self) -> Option<&mut RawTensor> {
+        use crate::Payload::{Bytes, Frames, Samples};
+        let Self::Request { body: Body::Data { chunk, .. }, .. } = self else { return None };
+        match &mut chunk.payload {
+            Frames { frames: tensor, .. } | Samples { samples: tensor, .. } | Bytes(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Installs what the build needs, and tells cargo where it is. With `python`, also installs what the tests and linters need.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+cache=${OMNISTAGE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/omnistage}
+torch=$cache/torch-2.11.0
+mkdir -p "$cache" .cargo
+exec 9>"$cache/setup.lock"
+flock 9
+
+missing=()
+command -v c++ >/dev/null || missing+=(g++)
+command -v make >/dev/null || missing+=(make)
+python3 -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3-venv)
+if ((${#missing[@]})); then
+  command -v apt-get >/dev/null || { echo "Install these first: ${missing[*]}" >&2; exit 1; }
+  sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+  $sudo apt-get update && $sudo apt-get install -y "${missing[@]}"
+fi
+
+if [ ! -x "$cache/python/bin/pip" ]; then
+  python3 -m venv "$cache/python"
+fi
+
+# libtorch is the torch wheel's. The CUDA headers of nvidia-cuda-crt are for our shim.
+if [ ! -d "$torch" ]; then
+  echo "Fetching libtorch into $torch (about 3 GB, once)"
+  rm -rf "$torch.partial"
+  "$cache/python/bin/pip" install --no-compile --target "$torch.partial" torch==2.11.0 'nvidia-cuda-crt==13.0.*'
+  mv "$torch.partial" "$torch"
+fi
+
+if [ "${1:-}" = python ] && ! cmp -s tests/requirements.txt "$cache/python/requirements.txt"; then
+  echo "$torch" >"$("$cache/python/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
+  "$cache/python/bin/pip" install --quiet --requirement tests/requirements.txt
+  cp tests/requirements.txt "$cache/python/requirements.txt"
+fi
+ln -sfn "$cache/python" .venv
+
+cat >.cargo/config.toml <<CONFIG
+# Written by scripts/setup.sh.
+[build]
+build-dir = "$cache/build"
+
+[env]
+LIBTORCH = "$torch/torch"
+CONFIG
+
+# Clones share one build folder, and cargo goes by file times: it would take another clone's crates for this one's.
+if [ ! -d target ] || [ "$(cat "$cache/last-checkout" 2>/dev/null)" != "$PWD" ]; then
+  cargo clean --quiet --workspace --release
+  cargo clean --quiet --workspace
+  echo "$PWD" >"$cache/last-checkout"
+fi
