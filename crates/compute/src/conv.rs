@@ -1,0 +1,153 @@
+//! Products with weights: a convolution over rows of channels, and its one-tap case, the linear layer.
+
+use anyhow::Result;
+use tch::{Device, Tensor};
+
+use crate::{Weights, cpu};
+
+/// Work that a convolution does on its way, which spares a pass over memory for each.
+#[derive(Clone, Copy, Default)]
+pub struct Fused<'a> {
+    /// The slope of a leaky ReLU on the input.
+    pub leak: Option<f32>,
+    /// Rows of zeros before and after the input.
+    pub pad: (i64, i64),
+    /// Tensors to add to the output.
+    pub plus: &'a [&'a Tensor],
+}
+
+/// Takes `[rows, inputs]` to `[rows + padding - reach, outputs]`.
+pub struct Conv {
+    form: Form,
+    taps: i64,
+    dilation: i64,
+}
+
+enum Form {
+    /// The matrix is `[outputs, taps * inputs]`.
+    Aten {
+        matrix: Tensor,
+        bias: Option<Tensor>,
+    },
+    Cpu(cpu::Packed),
+}
+
+impl Conv {
+    /// `weight` is `[outputs, inputs, taps]`, as torch stores it.
+    pub fn new(weight: &Tensor, bias: Option<Tensor>, dilation: i64) -> Self {
+        let mut conv = Self::plain(weight, bias, dilation);
+        if let Form::Aten { matrix, bias } = &conv.form
+            && matrix.device() == Device::Cpu
+        {
+            conv.form = Form::Cpu(cpu::Packed::new(matrix, bias.as_ref(), conv.taps as usize, dilation as usize));
+        }
+        conv
+    }
+
+    fn plain(weight: &Tensor, bias: Option<Tensor>, dilation: i64) -> Self {
+        let matrix = weight.transpose(1, 2).flatten(1, 2);
+        Self { form: Form::Aten { matrix, bias }, taps: weight.size()[2], dilation }
+    }
+
+    /// How many more rows go in than come out.
+    pub fn reach(&self) -> i64 {
+        (self.taps - 1) * self.dilation
+    }
+
+    pub fn forward(&self, x: &Tensor, fused: Fused) -> Tensor {
+        let (matrix, bias) = match &self.form {
+            Form::Cpu(packed) => return packed.convolve(x, fused),
+            Form::Aten { matrix, bias } => (matrix, bias),
+        };
+        let mut x = fused.leak.map_or_else(|| x.shallow_clone(), |slope| x.maximum(&(x * f64::from(slope))));
+        if fused.pad != (0, 0) {
+            x = x.constant_pad_nd([0, 0, fused.pad.0, fused.pad.1]);
+        }
+        if self.taps > 1 {
+            // One product on unfolded rows: cuDNN would plan anew for every length.
+            x = x.unfold(0, self.reach() + 1, 1).slice(2, 0, None, self.dilation).transpose(1, 2).flatten(1, 2);
+        }
+        fused.plus.iter().fold(x.linear(matrix, bias.as_ref()), |sum, &term| sum + term)
+    }
+}
+
+pub struct Linear(Conv);
+
+impl Linear {
+    /// `weight` is `[outputs, inputs]`.
+    pub fn new(weight: &Tensor, bias: Option<Tensor>) -> Self {
+        Self(Conv::new(&weight.unsqueeze(2), bias, 1))
+    }
+
+    /// Loads layers that share an input, each a name and its outputs, as one whose outputs stand side by side.
+    pub fn load(weights: &Weights, parts: &[(&str, i64)], inputs: i64, biased: bool) -> Result<Self> {
+        let stack = |load: &dyn Fn(Weights, i64) -> Result<Tensor>| -> Result<Tensor> {
+            let tensors = parts.iter().map(|&(name, outputs)| load(weights.at(name), outputs));
+            let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
+            Ok(if tensors.len() == 1 { tensors.remove(0) } else { Tensor::f_cat(&tensors, 0)? })
+        };
+        let weight = stack(&|layer, outputs| layer.matrix("weight", &[outputs, inputs]))?;
+        let bias = biased.then(|| stack(&|layer, outputs| layer.get("bias", &[outputs]))).transpose()?;
+        Ok(Self::new(&weight, bias))
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        self.0.forward(x, Fused::default())
+    }
+
+    pub fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
+        self.0.forward(x, Fused { plus: &[residual], ..Fused::default() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Kind;
+
+    use super::*;
+    use crate::testing::{assert_close, for_each_cpu_form, noise};
+
+    #[test]
+    fn the_aten_form_is_a_convolution() {
+        let (weight, bias, x) = (noise(&[5, 4, 3]), noise(&[5]), noise(&[20, 4]));
+        let expected = x.tr().conv1d(&weight, Some(&bias), 1, 2, 2, 1).tr();
+        let actual = Conv::plain(&weight, Some(bias), 2).forward(&x, Fused { pad: (2, 2), ..Fused::default() });
+        assert_close(&actual, &expected, 1e-5);
+    }
+
+    #[test]
+    fn the_cpu_kernel_matches_the_aten_form() {
+        let shapes = [(1, 1, 1, 1), (33, 7, 1, 1), (64, 48, 1, 1), (200, 130, 3, 1), (32, 32, 7, 12), (1, 32, 7, 1)];
+        for_each_cpu_form(|| {
+            for ((outputs, inputs, taps, dilation), kind) in
+                shapes.into_iter().flat_map(|shape| [(shape, Kind::Float), (shape, Kind::BFloat16)])
+            {
+                let (weight, bias) = (
+                    (noise(&[outputs, inputs, taps]) / ((inputs * taps) as f64).sqrt()).to_kind(kind),
+                    noise(&[outputs]),
+                );
+                let kernel = Conv::new(&weight, Some(bias.copy()), dilation);
+                let plain = Conv::plain(&weight.to_kind(Kind::Float), Some(bias), dilation);
+                for rows in [1, 2, 3, 4, 5, 8, 13, 500] {
+                    let x = noise(&[rows + kernel.reach(), inputs + 3]).narrow(1, 2, inputs);
+                    assert_close(&kernel.forward(&x, Fused::default()), &plain.forward(&x, Fused::default()), 1e-5);
+                    let terms = [noise(&[rows, outputs]), noise(&[rows, 2 * outputs]).narrow(1, 1, outputs)];
+                    let pad = (kernel.reach() / 2, kernel.reach() / 2);
+                    let (x, fused) = (x.narrow(0, 0, rows), Fused { leak: Some(0.1), pad, plus: &terms.each_ref() });
+                    assert_close(&kernel.forward(&x, fused), &plain.forward(&x, fused), 1e-5);
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn on_the_cpu_a_row_gets_the_same_bits_in_any_batch() {
+        for_each_cpu_form(|| {
+            let (layer, x) = (Linear::new(&noise(&[96, 64]).to_kind(Kind::BFloat16), None), noise(&[70, 64]));
+            let whole = layer.forward(&x);
+            for rows in 1..14 {
+                assert!(layer.forward(&x.narrow(0, 9, rows)).equal(&whole.narrow(0, 9, rows)));
+            }
+        });
+    }
+}

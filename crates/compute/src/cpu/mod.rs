@@ -1,0 +1,19 @@
+//! CPU kernels. They take f32 activations, and a row's result never depends on the rows beside it.
+
+mod attention;
+mod packed;
+mod pointwise;
+mod pool;
+mod rows;
+mod sampling;
+mod tile;
+mod vector;
+
+pub use attention::attend;
+pub use packed::Packed;
+pub use pointwise::{gate, rms_norm};
+pub use pool::start_pool;
+pub use sampling::sample;
+pub use vector::LANES;
+#[cfg(test)]
+pub use vector::for_each_cpu_form;

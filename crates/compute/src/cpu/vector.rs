@@ -1,0 +1,231 @@
+//! Sixteen f32 lanes on each instruction set, and the choice among those at run time.
+
+pub const LANES: usize = 16;
+
+pub trait Vector: Copy {
+    /// How many of these fit in registers beside their operands.
+    const SUMS: usize;
+
+    fn splat(value: f32) -> Self;
+    fn load(values: &[f32; LANES]) -> Self;
+    /// Widens the low or the high bf16 of each pair.
+    fn widen(pairs: &[u32; LANES], high: bool) -> Self;
+    fn lanes(self) -> [f32; LANES];
+    fn mul_add(self, factor: Self, sum: Self) -> Self;
+}
+
+/// Code that is compiled once for each instruction set. Mark `run`, and all that it calls, `#[inline(always)]`.
+pub trait Kernel {
+    fn run<V: Vector>(self);
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Form {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+fn best_form() -> Form {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        return if is_x86_feature_detected!("avx512f") { Form::Avx512 } else { Form::Avx2 };
+    }
+    Form::Portable
+}
+
+pub fn dispatch(kernel: impl Kernel) {
+    let form = best_form();
+    #[cfg(test)]
+    let form = FORCED.read().unwrap().unwrap_or(form);
+    match form {
+        Form::Portable => kernel.run::<Portable>(),
+        // SAFETY: the processor has these features.
+        #[cfg(target_arch = "x86_64")]
+        Form::Avx2 => unsafe { x86::on_avx2(kernel) },
+        // SAFETY: the processor has these features.
+        #[cfg(target_arch = "x86_64")]
+        Form::Avx512 => unsafe { x86::on_avx512(kernel) },
+    }
+}
+
+/// Lets the compiler vectorize plain loops for this processor. Mark the closure `#[inline(always)]`.
+pub fn vectorized(loops: impl FnOnce()) {
+    struct Loops<F>(F);
+
+    impl<F: FnOnce()> Kernel for Loops<F> {
+        #[inline(always)]
+        fn run<V: Vector>(self) {
+            self.0()
+        }
+    }
+    dispatch(Loops(loops));
+}
+
+#[cfg(test)]
+static FORCED: std::sync::RwLock<Option<Form>> = std::sync::RwLock::new(None);
+
+/// Runs a test once on each form that this processor has.
+#[cfg(test)]
+pub fn for_each_cpu_form(test: impl Fn()) {
+    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    super::start_pool(3);
+    let forms = [
+        Form::Portable,
+        #[cfg(target_arch = "x86_64")]
+        Form::Avx2,
+        #[cfg(target_arch = "x86_64")]
+        Form::Avx512,
+    ];
+    for form in forms.into_iter().filter(|&form| form <= best_form()) {
+        *FORCED.write().unwrap() = Some(form);
+        test();
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Portable([f32; LANES]);
+
+impl Vector for Portable {
+    const SUMS: usize = 4;
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self([value; LANES])
+    }
+
+    #[inline(always)]
+    fn load(values: &[f32; LANES]) -> Self {
+        Self(*values)
+    }
+
+    #[inline(always)]
+    fn widen(pairs: &[u32; LANES], high: bool) -> Self {
+        Self(pairs.map(|pair| f32::from_bits(if high { pair & 0xffff_0000 } else { pair << 16 })))
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> [f32; LANES] {
+        self.0
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, sum: Self) -> Self {
+        Self(std::array::from_fn(|lane| self.0[lane] * factor.0[lane] + sum.0[lane]))
+    }
+}
+
+/// The vector types are private, so their methods run only under the functions that enable their features.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    use super::{Kernel, LANES, Vector};
+
+    #[target_feature(enable = "avx2,fma")]
+    pub fn on_avx2(kernel: impl Kernel) {
+        kernel.run::<Avx2>()
+    }
+
+    #[target_feature(enable = "avx512f")]
+    pub fn on_avx512(kernel: impl Kernel) {
+        kernel.run::<Avx512>()
+    }
+
+    #[derive(Clone, Copy)]
+    struct Avx2([__m256; 2]);
+
+    impl Vector for Avx2 {
+        const SUMS: usize = 6;
+
+        #[inline(always)]
+        fn splat(value: f32) -> Self {
+            // SAFETY: see the module's comment.
+            Self([unsafe { _mm256_set1_ps(value) }; 2])
+        }
+
+        #[inline(always)]
+        fn load(values: &[f32; LANES]) -> Self {
+            // SAFETY: both halves lie in `values`.
+            unsafe { Self([_mm256_loadu_ps(values.as_ptr()), _mm256_loadu_ps(values.as_ptr().add(8))]) }
+        }
+
+        #[inline(always)]
+        fn widen(pairs: &[u32; LANES], high: bool) -> Self {
+            // SAFETY: both halves lie in `pairs`.
+            unsafe {
+                let (a, b) =
+                    (_mm256_loadu_si256(pairs.as_ptr().cast()), _mm256_loadu_si256(pairs.as_ptr().add(8).cast()));
+                let mask = _mm256_set1_epi32(-1 << 16);
+                let (a, b) = match high {
+                    true => (_mm256_and_si256(a, mask), _mm256_and_si256(b, mask)),
+                    false => (_mm256_slli_epi32(a, 16), _mm256_slli_epi32(b, 16)),
+                };
+                Self([_mm256_castsi256_ps(a), _mm256_castsi256_ps(b)])
+            }
+        }
+
+        #[inline(always)]
+        fn lanes(self) -> [f32; LANES] {
+            // SAFETY: both types are sixteen f32s.
+            unsafe { transmute(self.0) }
+        }
+
+        #[inline(always)]
+        fn mul_add(self, Self(factor): Self, Self(sum): Self) -> Self {
+            // SAFETY: see the module's comment.
+            unsafe {
+                Self([_mm256_fmadd_ps(self.0[0], factor[0], sum[0]), _mm256_fmadd_ps(self.0[1], factor[1], sum[1])])
+            }
+        }
+    }
+
+    #[derive(Clone, Copy)]
+    struct Avx512(__m512);
+
+    impl Vector for Avx512 {
+        const SUMS: usize = 24;
+
+        #[inline(always)]
+        fn splat(value: f32) -> Self {
+            // SAFETY: see the module's comment.
+            Self(unsafe { _mm512_set1_ps(value) })
+        }
+
+        #[inline(always)]
+        fn load(values: &[f32; LANES]) -> Self {
+            // SAFETY: `values` has a whole vector.
+            Self(unsafe { _mm512_loadu_ps(values.as_ptr()) })
+        }
+
+        #[inline(always)]
+        fn widen(pairs: &[u32; LANES], high: bool) -> Self {
+            // SAFETY: `pairs` has a whole vector.
+            unsafe {
+                let pairs = _mm512_loadu_si512(pairs.as_ptr().cast());
+                let wide = if high {
+                    _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16))
+                } else {
+                    _mm512_slli_epi32(pairs, 16)
+                };
+                Self(_mm512_castsi512_ps(wide))
+            }
+        }
+
+        #[inline(always)]
+        fn lanes(self) -> [f32; LANES] {
+            // SAFETY: both types are sixteen f32s.
+            unsafe { transmute(self.0) }
+        }
+
+        #[inline(always)]
+        fn mul_add(self, factor: Self, sum: Self) -> Self {
+            // SAFETY: see the module's comment.
+            Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, sum.0) })
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! Streams, events, graphs and run-time compiled kernels, on libtorch's own CUDA context.
+
+mod kernels;
+mod shim;
+
+pub use kernels::{attend, sample};
+pub use shim::{Event, Graph, claim_stream, copy_without_waiting, device_count};

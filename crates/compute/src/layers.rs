@@ -1,0 +1,78 @@
+//! Norms and gated activations.
+
+use anyhow::Result;
+use tch::{Device, Tensor};
+
+use crate::{Linear, Weights, cpu};
+
+pub struct RmsNorm {
+    pub(crate) weight: Tensor,
+    pub(crate) epsilon: f64,
+}
+
+impl RmsNorm {
+    pub fn load(weights: &Weights, width: i64, epsilon: f64) -> Result<Self> {
+        Ok(Self { weight: weights.get("weight", &[width])?, epsilon })
+    }
+
+    /// `x` is `[rows, width]`.
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        if x.device() == Device::Cpu { cpu::rms_norm(x, self) } else { self.plain(x) }
+    }
+
+    pub(crate) fn plain(&self, x: &Tensor) -> Tensor {
+        x.rms_norm(self.weight.size(), Some(&self.weight), self.epsilon)
+    }
+}
+
+/// Joins the halves `a` and `b` of each row.
+#[derive(Clone, Copy)]
+pub enum Gate {
+    /// `silu(a) * b`
+    Swiglu,
+    /// `tanh(a) * sigmoid(b)`
+    WaveNet,
+}
+
+impl Gate {
+    pub fn forward(self, x: &Tensor) -> Tensor {
+        if x.device() == Device::Cpu { cpu::gate(x, self) } else { self.plain(x) }
+    }
+
+    fn plain(self, x: &Tensor) -> Tensor {
+        let halves = x.chunk(2, -1);
+        match self {
+            Self::Swiglu => halves[0].silu() * &halves[1],
+            Self::WaveNet => halves[0].tanh() * halves[1].sigmoid(),
+        }
+    }
+}
+
+pub struct GatedMlp {
+    pub gate_up: Linear,
+    pub down: Linear,
+}
+
+impl GatedMlp {
+    pub fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
+        self.down.forward_plus(&Gate::Swiglu.forward(&self.gate_up.forward(x)), residual)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{assert_close, for_each_cpu_form, noise};
+
+    #[test]
+    fn the_cpu_kernels_match_the_aten_forms() {
+        for_each_cpu_form(|| {
+            for (rows, width, scale) in [(1, 2, 1.0), (3, 50, 1e-3), (300, 576, 1.0), (2, 64, 200.0)] {
+                let (x, norm) = (noise(&[rows, width]) * scale, RmsNorm { weight: noise(&[width]), epsilon: 1e-5 });
+                assert_close(&norm.forward(&x), &norm.plain(&x), 1e-6);
+                assert_close(&Gate::Swiglu.forward(&x), &Gate::Swiglu.plain(&x), 1e-6);
+                assert!((Gate::WaveNet.forward(&x) - Gate::WaveNet.plain(&x)).abs().max().double_value(&[]) < 5e-7);
+            }
+        });
+    }
+}

@@ -1,0 +1,33 @@
+//! Layers, caches and sampling on libtorch.
+//!
+//! A hot operation has a plain ATen form, and may have a CPU and a CUDA kernel, each tested against that form.
+//! The operation picks among them, so model code is written once for every device.
+//!
+//! As in tch, an operation panics if its operands do not fit together.
+
+mod attention;
+mod cache;
+mod conv;
+mod cpu;
+mod cuda;
+mod graphs;
+mod layers;
+mod placement;
+mod sampling;
+mod staged;
+mod transformer;
+mod weights;
+
+pub use attention::{Attention, Heads, Rotary, Rotation};
+pub use cache::{BLOCK, KvCache, Layout, Span};
+pub use conv::{Conv, Fused, Linear};
+pub use graphs::{Graphs, Inputs};
+pub use layers::{Gate, GatedMlp, RmsNorm};
+pub use placement::Placement;
+pub use sampling::{Draws, Sampler, Strategy, seeded_rng};
+pub use staged::Staged;
+pub use transformer::{Layer, Transformer};
+pub use weights::{Checkpoint, Weights};
+
+#[cfg(test)]
+mod testing;

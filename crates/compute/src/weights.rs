@@ -1,0 +1,163 @@
+//! A checkpoint's tensors, handed out by name and checked against the shape that the model expects.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use memmap2::Mmap;
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use tch::{Device, Kind, Tensor};
+
+use crate::Placement;
+
+pub struct Checkpoint {
+    /// What errors call this checkpoint.
+    label: String,
+    placement: Placement,
+    /// None makes up every tensor. Otherwise they may be views of `maps`, and never leave without being copied.
+    tensors: Option<BTreeMap<String, Tensor>>,
+    maps: Vec<Mmap>,
+    asked: RefCell<BTreeSet<String>>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Checkpoint {
+    /// Maps `{stem}.safetensors`, or the shards that its index lists.
+    pub fn open(folder: &Path, stem: &str, placement: Placement) -> Result<Self> {
+        let index = folder.join(format!("{stem}.safetensors.index.json"));
+        let files =
+            if index.exists() { Self::shards(&index)? } else { BTreeSet::from([format!("{stem}.safetensors")]) };
+        let mut checkpoint = Self::from_tensors(folder.display(), BTreeMap::new(), placement);
+        for path in files.iter().map(|file| folder.join(file)) {
+            checkpoint.map(&path).with_context(|| format!("cannot read the weights in {}", path.display()))?;
+        }
+        Ok(checkpoint)
+    }
+
+    /// The names of the files that an index lists.
+    pub fn shards(index: &Path) -> Result<BTreeSet<String>> {
+        let read = || -> Result<_> {
+            let files: BTreeSet<_> =
+                serde_json::from_slice::<Index>(&std::fs::read(index)?)?.weight_map.into_values().collect();
+            ensure!(files.iter().all(|file| !file.contains('/')), "a shard lies outside the index's folder");
+            Ok(files)
+        };
+        read().with_context(|| format!("cannot read {}", index.display()))
+    }
+
+    pub fn from_tensors(label: impl Display, tensors: BTreeMap<String, Tensor>, placement: Placement) -> Self {
+        Self {
+            label: label.to_string(),
+            placement,
+            tensors: Some(tensors),
+            maps: Vec::new(),
+            asked: RefCell::default(),
+        }
+    }
+
+    /// Made-up weights, the same in every process.
+    pub fn random(placement: Placement) -> Self {
+        tch::manual_seed(0);
+        Self { tensors: None, ..Self::from_tensors("random weights", BTreeMap::new(), placement) }
+    }
+
+    fn map(&mut self, path: &Path) -> Result<()> {
+        // SAFETY: the map is only read, and only while the model loads. Checkpoints are not rewritten in place.
+        let map = unsafe { Mmap::map(&File::open(path)?) }?;
+        let file = SafeTensors::deserialize(&map).context("the file is damaged or incomplete")?;
+        let mut views = Vec::new();
+        for (name, view) in file.iter() {
+            let kind = match view.dtype() {
+                Dtype::F32 => Kind::Float,
+                Dtype::F16 => Kind::Half,
+                Dtype::BF16 => Kind::BFloat16,
+                other => bail!("`{name}` has the type {other}; only F32, F16 and BF16 are supported"),
+            };
+            let shape: Vec<i64> = view.shape().iter().map(|&size| size as i64).collect();
+            // SAFETY: safetensors checked that the data fills the shape, and `self` keeps the map for as long as the view.
+            let flat =
+                unsafe { Tensor::from_blob(view.data().as_ptr(), &[shape.iter().product()], &[1], kind, Device::Cpu) };
+            views.push((name.to_owned(), flat.view(&shape[..])));
+        }
+        self.tensors.get_or_insert_default().extend(views);
+        self.maps.push(map);
+        Ok(())
+    }
+
+    pub fn root(&self) -> Weights<'_> {
+        Weights { checkpoint: self, prefix: String::new() }
+    }
+
+    /// Fails if the model left a tensor that it `should_use`: the config then describes another architecture.
+    pub fn check_all_used(&self, should_use: impl Fn(&str) -> bool) -> Result<()> {
+        let asked = self.asked.borrow();
+        match self.tensors.iter().flat_map(BTreeMap::keys).find(|name| should_use(name) && !asked.contains(*name)) {
+            Some(name) => bail!("{} has the tensor `{name}`, for which the model has no place", self.label),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The tensors under one prefix.
+pub struct Weights<'a> {
+    checkpoint: &'a Checkpoint,
+    prefix: String,
+}
+
+impl Weights<'_> {
+    pub fn at(&self, name: impl Display) -> Self {
+        Self { checkpoint: self.checkpoint, prefix: format!("{}{name}.", self.prefix) }
+    }
+
+    pub fn placement(&self) -> Placement {
+        self.checkpoint.placement
+    }
+
+    /// A tensor in the type of activations.
+    pub fn get(&self, name: &str, shape: &[i64]) -> Result<Tensor> {
+        self.load(name, shape, |_| self.placement().kind())
+    }
+
+    /// A tensor for a [`Linear`](crate::Linear) or a lookup. The CPU kernel widens bf16 as it reads, so there bf16 stays.
+    pub fn matrix(&self, name: &str, shape: &[i64]) -> Result<Tensor> {
+        let Placement { device, bf16 } = self.placement();
+        self.load(name, shape, |stored| match bf16 || (stored == Kind::BFloat16 && device == Device::Cpu) {
+            true => Kind::BFloat16,
+            false => Kind::Float,
+        })
+    }
+
+    fn load(&self, name: &str, shape: &[i64], kind: impl Fn(Kind) -> Kind) -> Result<Tensor> {
+        let Checkpoint { label, placement, tensors, asked, .. } = self.checkpoint;
+        let name = format!("{}{name}", self.prefix);
+        asked.borrow_mut().insert(name.clone());
+        let Some(tensors) = tensors else {
+            return Ok(made_up(&name, shape, placement.device)?.to_kind(kind(Kind::BFloat16)));
+        };
+        let stored = tensors.get(&name).with_context(|| format!("{label} lacks the tensor `{name}`"))?;
+        ensure!(
+            stored.size() == shape,
+            "`{name}` in {label} has the shape {:?}, and should have {shape:?}",
+            stored.size()
+        );
+        Ok(stored.f_to_device_(placement.device, kind(stored.kind()), false, true)?)
+    }
+}
+
+/// Scaled so that activations keep their size from layer to layer.
+fn made_up(name: &str, shape: &[i64], device: Device) -> Result<Tensor> {
+    let noise = Tensor::f_randn(shape, (Kind::Float, device))?;
+    Ok(match shape {
+        [_, inputs @ ..] if !inputs.is_empty() => noise / (inputs.iter().product::<i64>() as f64).sqrt(),
+        _ if name.ends_with("bias") => noise * 0.02,
+        _ => noise * 0.02 + 1.0,
+    })
+}
