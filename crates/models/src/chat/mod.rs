@@ -1,0 +1,141 @@
+//! What every thinker shares: the prompt format of its checkpoint, and the making of a reply from tokens.
+
+mod reply;
+mod stop;
+mod template;
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use compute::Strategy;
+use plane::{CHUNK_OVERHEAD, Fault, Input, Job, Sampling};
+use serde::Deserialize;
+use serde_json::json;
+use tokenizers::{EncodeOptions, Tokenizer};
+
+pub use reply::Reply;
+use template::Template;
+
+use crate::files::read_optional_json;
+
+const DEFAULT_MAX_TOKENS: usize = 2048;
+/// Above the longest token of any vocabulary in use.
+const MAX_TOKEN_BYTES: usize = 512;
+
+/// A token id, or a list of them.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged)]
+pub enum TokenIds {
+    One(u32),
+    Many(Vec<u32>),
+}
+
+#[derive(Default, Deserialize)]
+struct GenerationConfig {
+    eos_token_id: Option<TokenIds>,
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<i32>,
+    top_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+}
+
+pub struct ChatFormat {
+    tokenizer: Tokenizer,
+    template: Template,
+    stop_tokens: Vec<u32>,
+    defaults: Sampling,
+    vocabulary: usize,
+    context: usize,
+}
+
+impl ChatFormat {
+    /// `eos` is the model config's, which the generation config overrides.
+    pub fn load(
+        folder: &Path,
+        eos: Option<TokenIds>,
+        vocabulary: usize,
+        context: usize,
+        made_up: bool,
+    ) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let (tokenizer, template) = match made_up && !path.exists() {
+            true => (byte_tokenizer()?, Template::plain()?),
+            false => {
+                let tokenizer =
+                    tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()));
+                (tokenizer?, Template::load(folder)?)
+            }
+        };
+        let generation: GenerationConfig = read_optional_json(&folder.join("generation_config.json"))?;
+        let stop_tokens = match generation.eos_token_id.or(eos) {
+            Some(TokenIds::One(id)) => vec![id],
+            Some(TokenIds::Many(ids)) => ids,
+            None => template.eos_token().and_then(|token| tokenizer.token_to_id(token)).into_iter().collect(),
+        };
+        let mut defaults = Sampling { repetition_penalty: generation.repetition_penalty, ..Sampling::default() };
+        if generation.do_sample == Some(true) {
+            (defaults.temperature, defaults.top_k, defaults.top_p) =
+                (generation.temperature.or(Some(1.0)), generation.top_k, generation.top_p);
+        }
+        Ok(Self { tokenizer, template, stop_tokens, defaults, vocabulary, context })
+    }
+
+    /// Credit for a whole reply, so that a thinker never waits for the stages that wait for it.
+    pub fn window(&self) -> u64 {
+        self.context as u64 * (CHUNK_OVERHEAD + MAX_TOKEN_BYTES as u64)
+    }
+
+    /// Validates a job, and returns its prompt and the reply to come.
+    pub fn begin(&self, job: Job) -> Result<(Vec<u32>, Reply), Fault> {
+        let Input::Chat(turns) = &job.input else { return Err(Fault::invalid("messages", "is required")) };
+        let text = self.template.render(turns)?;
+        let options = EncodeOptions::no_specials().without_padding().without_truncation();
+        let encoded = self.tokenizer.encode(text.as_str(), &options).wait().map_err(Fault::internal)?;
+        let prompt: Vec<u32> = encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect();
+        if let Some(id) = prompt.iter().chain(&job.journal).find(|&&id| id as usize >= self.vocabulary) {
+            return Err(Fault::invalid(
+                "messages",
+                format_args!("has the token {id}, which the model has no embedding for"),
+            ));
+        }
+        let (length, context) = (prompt.len(), self.context);
+        if !(1..context).contains(&length) {
+            let problem =
+                format!("must make 1 to {} tokens, to leave room in a context of {context}; got {length}", context - 1);
+            return Err(Fault::invalid("messages", problem));
+        }
+        let (sampling, room) = (job.sampling.or(&self.defaults), context - length);
+        let max_tokens = sampling.max_tokens.map_or(room.min(DEFAULT_MAX_TOKENS), |limit| limit as usize);
+        if max_tokens > room {
+            let problem = format!(
+                "must be at most {room}, as the prompt takes {length} of a context of {context}; got {max_tokens}"
+            );
+            return Err(Fault::invalid("max_tokens", problem));
+        }
+        let reply = Reply::new(self, &prompt, sampling, max_tokens);
+        Ok((prompt, reply))
+    }
+}
+
+/// With no temperature given, a model is greedy unless an option only makes sense when it samples.
+pub fn strategy(sampling: &Sampling) -> Strategy {
+    let (top_k, top_p) = (sampling.top_k.unwrap_or(0).max(0) as u32, sampling.top_p.unwrap_or(1.0));
+    Strategy {
+        temperature: sampling.temperature.unwrap_or(if top_k > 0 || top_p < 1.0 { 1.0 } else { 0.0 }),
+        top_k,
+        top_p,
+        repetition_penalty: sampling.repetition_penalty.unwrap_or(1.0),
+        presence_penalty: sampling.presence_penalty.unwrap_or(0.0),
+        frequency_penalty: sampling.frequency_penalty.unwrap_or(0.0),
+    }
+}
+
+/// For random weights: a token for each printable ASCII character.
+fn byte_tokenizer() -> Result<Tokenizer> {
+    let vocabulary: serde_json::Map<_, _> =
+        (' '..='~').zip(0..).map(|(symbol, id)| (symbol.into(), id.into())).collect();
+    let model = json!({"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": " "});
+    let file = json!({"version": "1.0", "added_tokens": [], "model": model, "decoder": {"type": "Fuse"}});
+    tokenizers::from_str(&file.to_string()).map_err(|error| anyhow!(error))
+}

@@ -1,0 +1,13 @@
+//! Model families. Each has a folder with its architecture and prompt format, and an arm in [`Family`].
+
+pub mod chat;
+mod family;
+mod files;
+pub mod llama;
+mod model;
+pub mod piper;
+pub mod wire;
+
+pub use family::{Actor, Family, Spec};
+pub use files::Fetch;
+pub use model::{Autoregressive, Host, Model, Output, Sequence, Streaming};

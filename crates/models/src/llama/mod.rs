@@ -1,0 +1,144 @@
+//! Dense Llama, Qwen2 and Qwen3 checkpoints, as thinkers.
+
+mod config;
+mod network;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use compute::{BLOCK, Checkpoint, Draws, Graphs, KvCache, Layout, Sampler, Span};
+use plane::{Intake, Need, Payload, Profile, Work};
+
+use crate::chat::{ChatFormat, Reply};
+use crate::files::gather_weights;
+use crate::{Autoregressive, Fetch, Model, Output, Sequence, Spec};
+use config::Config;
+use network::Network;
+
+pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) -> Result<()> {
+    // Optional files come first, so a cache that has the rest is whole.
+    for name in ["generation_config.json", "chat_template.jinja"] {
+        source.find(&folder.join(name))?;
+    }
+    for name in ["tokenizer_config.json", "tokenizer.json"].map(|name| folder.join(name)) {
+        if random_weights { source.find(&name).map(drop) } else { source.require(&name).map(drop) }?;
+    }
+    if random_weights { Ok(()) } else { gather_weights(source, folder, "model") }
+}
+
+pub struct Llama {
+    network: Network,
+    format: Arc<ChatFormat>,
+    cache: KvCache,
+    graphs: Graphs,
+}
+
+pub struct Conversation {
+    /// The prompt, then the reply.
+    tokens: Vec<u64>,
+    reply: Reply,
+    /// The reply of an earlier attempt. All but its last token are prefilled, and it stands in for the first draw.
+    journal: Vec<u32>,
+}
+
+impl Llama {
+    pub fn load(spec: &Spec) -> Result<Self> {
+        let config = Config::read(&spec.path.join("config.json"))?;
+        let context = spec.cache_tokens.min(config.max_position_embeddings as usize);
+        let eos = config.eos_token_id.clone();
+        let format = ChatFormat::load(&spec.path, eos, config.vocab_size as usize, context, spec.random_weights)?;
+        let checkpoint = match spec.random_weights {
+            true => Checkpoint::random(spec.placement),
+            false => Checkpoint::open(&spec.path, "model", spec.placement)?,
+        };
+        let network = Network::load(&config, &checkpoint.root())?;
+        // Some checkpoints also store a tied head, or the rotary frequencies.
+        checkpoint.check_all_used(|name| name != "lm_head.weight" && !name.ends_with("inv_freq"))?;
+        let cache = network.transformer.new_cache(spec.cache_tokens, spec.placement)?;
+        Ok(Self { network, format: Arc::new(format), cache, graphs: Graphs::new(spec.placement.device) })
+    }
+
+    fn draw<'a>(
+        &mut self,
+        tokens: Vec<i64>,
+        spans: Vec<Span>,
+        samplers: impl IntoIterator<Item = &'a Sampler>,
+    ) -> Result<Vec<i64>> {
+        let layout = Layout::new(spans, &self.cache);
+        let (tokens, draws) = (layout.pad_rows(tokens), Draws::new(samplers, layout.outputs()));
+        let drawn = self.graphs.run((tokens, (layout, draws)), |(tokens, (layout, draws))| {
+            vec![draws.sample(&self.network.forward(tokens, layout, &self.cache))]
+        })?;
+        Ok(Vec::try_from(&drawn[0])?)
+    }
+}
+
+impl Model for Llama {
+    type State = Conversation;
+
+    fn profile(&self) -> Profile {
+        Profile { window: self.format.window(), ..Profile::default() }
+    }
+
+    fn intake(&self) -> Intake<Conversation> {
+        let format = self.format.clone();
+        Box::new(move |job| {
+            let journal = job.journal.clone();
+            let (prompt, reply) = format.begin(job)?;
+            let known = prompt.iter().chain(&journal[..journal.len().saturating_sub(1)]);
+            Ok(Conversation { tokens: known.map(|&token| token.into()).collect(), reply, journal })
+        })
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        for rows in self.cache.warm_up_sizes() {
+            let span = Span { positions: 0..rows, blocks: (0..rows.div_ceil(BLOCK) as u32).collect(), completes: true };
+            self.draw(vec![0; rows], vec![span], [])?;
+        }
+        Ok(())
+    }
+}
+
+impl Autoregressive for Llama {
+    type Drawn = i64;
+
+    fn cache_blocks(&self) -> usize {
+        self.cache.blocks()
+    }
+
+    fn run(&mut self, states: &[&Conversation], spans: Vec<Span>) -> Result<Vec<i64>> {
+        let rows = states.iter().zip(&spans).flat_map(|(state, span)| &state.tokens[span.positions.clone()]);
+        let tokens = rows.map(|&token| token as i64).collect();
+        let drawing = states.iter().zip(&spans).filter(|(_, span)| span.completes);
+        let samplers: Vec<_> = drawing.map(|(state, _)| &state.reply.sampler).collect();
+        self.draw(tokens, spans, samplers)
+    }
+
+    fn commit(&self, state: &mut Conversation, drawn: i64) -> Result<Vec<Output>> {
+        let mut tokens = std::mem::take(&mut state.journal);
+        if tokens.is_empty() {
+            tokens.push(u32::try_from(drawn).ok().context("the model's logits are not finite")?);
+        }
+        state.tokens.extend(tokens.last().map(|&token| u64::from(token)));
+        let outputs = tokens.into_iter().map(|token| state.reply.push(token)).collect::<Result<Vec<_>>>()?;
+        Ok(outputs.into_iter().flatten().collect())
+    }
+}
+
+impl Work for Conversation {
+    /// The window covers the whole reply.
+    fn need(&self) -> Need {
+        Need::Credit(0)
+    }
+
+    fn feed(&mut self, _: Payload) -> Result<()> {
+        bail!("this thinker takes no input from another stage")
+    }
+}
+
+impl Sequence for Conversation {
+    fn keys(&self) -> &[u64] {
+        &self.tokens
+    }
+}

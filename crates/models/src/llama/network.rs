@@ -1,0 +1,75 @@
+//! The architecture, under the checkpoint's names.
+
+use anyhow::Result;
+use compute::{
+    Attention, GatedMlp, Heads, KvCache, Layer, Layout, Linear, Placement, RmsNorm, Rotary, Transformer, Weights,
+};
+use tch::Tensor;
+
+use super::config::Config;
+
+pub struct Network {
+    embeddings: Tensor,
+    rotary: Rotary,
+    pub transformer: Transformer,
+    head: Linear,
+    placement: Placement,
+}
+
+impl Network {
+    pub fn load(config: &Config, weights: &Weights) -> Result<Self> {
+        let (model, table) = (weights.at("model"), [config.vocab_size, config.hidden_size]);
+        let layers = (0..config.num_hidden_layers).map(|index| layer(config, &model.at("layers").at(index)));
+        let layers = layers.collect::<Result<_>>()?;
+        let norm = RmsNorm::load(&model.at("norm"), config.hidden_size, config.rms_norm_eps)?;
+        let embeddings = model.matrix("embed_tokens.weight", &table)?;
+        let head = if config.tie_word_embeddings {
+            embeddings.shallow_clone()
+        } else {
+            weights.matrix("lm_head.weight", &table)?
+        };
+        let placement = weights.placement();
+        let rotary = config.rotary(placement.device)?;
+        Ok(Self {
+            embeddings,
+            rotary,
+            transformer: Transformer { layers, norm },
+            head: Linear::new(&head, None),
+            placement,
+        })
+    }
+
+    /// The logits of the layout's outputs.
+    pub fn forward(&self, tokens: &Tensor, layout: &Layout, cache: &KvCache) -> Tensor {
+        let embedded = self.placement.activation(&self.embeddings.index_select(0, tokens));
+        self.head.forward(&self.transformer.forward(embedded, &self.rotary.at(&layout.positions()), layout, cache))
+    }
+}
+
+fn layer(config: &Config, weights: &Weights) -> Result<Layer> {
+    let (width, inner, heads @ Heads { query, kv, dim }) =
+        (config.hidden_size, config.intermediate_size, config.heads());
+    let (attention, mlp) = (weights.at("self_attn"), weights.at("mlp"));
+    let norm = |weights: Weights, width| RmsNorm::load(&weights, width, config.rms_norm_eps);
+    // Qwen2 has biases on the way in alone, and its config does not say so.
+    let (bias_in, bias_out) =
+        if config.model_type == "qwen2" { (true, false) } else { (config.attention_bias, config.attention_bias) };
+    let qkv = [("q_proj", query * dim), ("k_proj", kv * dim), ("v_proj", kv * dim)];
+    Ok(Layer {
+        attention_norm: norm(weights.at("input_layernorm"), width)?,
+        attention: Attention {
+            heads,
+            qkv: Linear::load(&attention, &qkv, width, bias_in)?,
+            head_norms: match config.model_type.as_str() {
+                "qwen3" => Some([norm(attention.at("q_norm"), dim)?, norm(attention.at("k_norm"), dim)?]),
+                _ => None,
+            },
+            out: Linear::load(&attention, &[("o_proj", width)], query * dim, bias_out)?,
+        },
+        mlp_norm: norm(weights.at("post_attention_layernorm"), width)?,
+        mlp: GatedMlp {
+            gate_up: Linear::load(&mlp, &[("gate_proj", inner), ("up_proj", inner)], width, config.mlp_bias)?,
+            down: Linear::load(&mlp, &[("down_proj", width)], inner, config.mlp_bias)?,
+        },
+    })
+}

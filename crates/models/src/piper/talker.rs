@@ -1,0 +1,217 @@
+//! The talker: text comes in as it is written, and each phrase leaves as chunks of latents.
+
+use std::f64::consts::TAU;
+
+use anyhow::{Result, bail};
+use compute::{Fused, seeded_rng};
+use plane::{CHUNK_OVERHEAD, Ending, Fault, Finish, Input, Intake, Job, Need, Payload, Profile, Work};
+use rand::prelude::*;
+use tch::Tensor;
+
+use super::durations::Durations;
+use super::encoder::Encoder;
+use super::flow::Flow;
+use super::signal::Signal;
+use super::text::{Phonemizer, Phrase, Splitter};
+use super::vocoder::{CONTEXT, HOP};
+use super::voice::{Inference, Voice};
+use super::{CHANNELS, FIRST_CHUNK};
+use crate::{Model, Output, Spec, Streaming};
+
+/// The flow reads 32 frames on each side of a chunk, so chunks are long once the listener has something to hear.
+const MAX_CHUNK: i64 = 320;
+const CHUNK_COST: u64 = CHUNK_OVERHEAD + (MAX_CHUNK * CHANNELS * 4) as u64;
+
+pub struct Talker {
+    voice: Voice,
+    names: Vec<String>,
+    phonemizer: Phonemizer,
+    encoder: Encoder,
+    durations: Durations,
+    flow: Flow,
+}
+
+pub struct Speaking {
+    splitter: Splitter,
+    text_ended: bool,
+    next: Option<Phrase>,
+    current: Option<Current>,
+    scales: Inference,
+    seed: u64,
+    phrases: u64,
+    max_frames: u64,
+    /// The symbols and frames so far.
+    ending: Ending,
+}
+
+/// A phrase whose durations are known.
+struct Current {
+    prior: Signal,
+    sent: i64,
+    pause_ms: u32,
+}
+
+impl Talker {
+    pub fn load(spec: &Spec) -> Result<Self> {
+        let (voice, checkpoint) = Voice::open(spec, &["enc_p.", "dp.", "flow."])?;
+        let weights = checkpoint.root();
+        let stem = spec.path.file_stem().map(|stem| stem.to_string_lossy().into());
+        let talker = Self {
+            names: voice.dataset.clone().into_iter().chain(stem).collect(),
+            voice,
+            phonemizer: Phonemizer::new()?,
+            encoder: Encoder::load(&weights.at("enc_p"))?,
+            durations: Durations::load(&weights.at("dp"))?,
+            flow: Flow::load(&weights.at("flow"))?,
+        };
+        checkpoint.check_all_used(|_| true)?;
+        Ok(talker)
+    }
+
+    /// The symbols that the model is given for these words.
+    pub fn ids(&self, words: &str) -> Result<Vec<i64>> {
+        Ok(self.voice.ids(&self.phonemizer.phonemes(words)?))
+    }
+
+    fn prior(&self, ids: &[i64], scales: Inference, random: &mut StdRng) -> Result<Tensor> {
+        let hidden = self.encoder.forward(ids);
+        let frames = self.durations.frames(
+            &hidden,
+            &(normal(random, [2, ids.len() as i64]) * scales.noise_w),
+            scales.length_scale,
+        )?;
+        let symbols: Vec<i64> =
+            (0..).zip(frames).flat_map(|(symbol, frames)| std::iter::repeat_n(symbol, frames as usize)).collect();
+        let noise = normal(random, [symbols.len() as i64, CHANNELS]).to(hidden.device());
+        let (symbols, moments) =
+            (Tensor::from_slice(&symbols).to(hidden.device()), self.encoder.prior.forward(&hidden, Fused::default()));
+        let (mean, deviation) =
+            (moments.narrow(1, 0, CHANNELS), moments.narrow(1, CHANNELS, CHANNELS).exp() * scales.noise_scale);
+        Ok(mean.index_select(0, &symbols).addcmul(&noise, &deviation.index_select(0, &symbols)))
+    }
+
+    /// Chunk sizes depend on the text alone, so a seed gives the same bits under any load.
+    fn speak(&self, state: &mut Speaking) -> Result<Vec<Output>> {
+        let mut current = match (state.current.take(), &state.next) {
+            (Some(current), _) => current,
+            (None, None) => return Ok(vec![Payload::End(state.ending)]),
+            (None, Some(_)) if state.ending.output_tokens == state.max_frames => {
+                return Ok(vec![Payload::End(Ending { finish: Finish::Length, ..state.ending })]);
+            }
+            (None, Some(Phrase { words, pause_ms })) => {
+                let ids = self.ids(words)?;
+                let prior = self.prior(&ids, state.scales, &mut seeded_rng(state.seed, state.phrases))?;
+                let current = Current { prior: Signal::whole(prior), sent: 0, pause_ms: *pause_ms };
+                state.phrases += 1;
+                state.ending.input_tokens += ids.len() as u64;
+                state.next = state.splitter.next_phrase();
+                current
+            }
+        };
+        let (made, left) = (state.ending.output_tokens, current.prior.length - current.sent);
+        let size =
+            (FIRST_CHUNK + CONTEXT + 3 * made as i64).min(MAX_CHUNK).min(left).min((state.max_frames - made) as i64);
+        let frames = self.flow.forward(&current.prior, &(current.sent..current.sent + size));
+        current.sent += size;
+        state.ending.output_tokens += size as u64;
+        let cut = size < left && state.ending.output_tokens == state.max_frames;
+        let mut outputs = vec![Payload::Frames {
+            frames,
+            pause_ms: std::mem::take(&mut current.pause_ms),
+            closes: cut || size == left,
+        }];
+        outputs.extend(cut.then_some(Payload::End(Ending { finish: Finish::Length, ..state.ending })));
+        state.current = (size < left).then_some(current);
+        Ok(outputs)
+    }
+}
+
+/// Box-Muller, on the host, so that a seed gives the same noise on every device.
+fn normal(random: &mut StdRng, shape: [i64; 2]) -> Tensor {
+    let count = shape[0] * shape[1] / 2;
+    let mut uniform = || Tensor::from_slice(&(0..count).map(|_| 1.0 - random.random::<f32>()).collect::<Vec<_>>());
+    let (radius, angle) = ((uniform().log() * -2.0).sqrt(), uniform() * TAU);
+    Tensor::cat(&[&radius * angle.cos(), radius * angle.sin()], 0).view(shape)
+}
+
+impl Speaking {
+    /// A temperature scales both of the voice's noises.
+    fn new(job: Job, voice: Inference) -> Result<Self, Fault> {
+        job.sampling.only("talker", &["temperature", "max_tokens"])?;
+        let (temperature, speed) =
+            (job.sampling.temperature.unwrap_or(1.0), job.speech.and_then(|speech| speech.speed).unwrap_or(1.0));
+        let mut state = Self {
+            splitter: Splitter::default(),
+            text_ended: false,
+            next: None,
+            current: None,
+            scales: Inference {
+                noise_scale: voice.noise_scale * f64::from(temperature),
+                length_scale: voice.length_scale / f64::from(speed),
+                noise_w: voice.noise_w * f64::from(temperature),
+            },
+            seed: job.sampling.seed.unwrap_or(0) as u64,
+            phrases: 0,
+            max_frames: job.sampling.max_tokens.unwrap_or(u32::MAX).into(),
+            ending: Ending::default(),
+        };
+        if let Input::Text(text) = job.input {
+            state.splitter.push(&text);
+            state.feed(Payload::End(Ending::default())).map_err(Fault::internal)?;
+            if state.next.is_none() {
+                return Err(Fault::invalid("input", "has nothing that this voice can say"));
+            }
+        }
+        Ok(state)
+    }
+}
+
+impl Work for Speaking {
+    fn need(&self) -> Need {
+        match self.current.is_some() || self.next.is_some() || self.text_ended {
+            true => Need::Credit(CHUNK_COST),
+            false => Need::Input,
+        }
+    }
+
+    fn feed(&mut self, payload: Payload) -> Result<()> {
+        match payload {
+            Payload::Token { text, .. } => self.splitter.push(&text),
+            Payload::End(_) => {
+                self.splitter.finish();
+                self.text_ended = true;
+            }
+            _ => bail!("a Piper talker takes only text"),
+        }
+        self.next = self.splitter.next_phrase();
+        Ok(())
+    }
+}
+
+impl Model for Talker {
+    type State = Speaking;
+
+    fn profile(&self) -> Profile {
+        let frame_rate = f64::from(self.voice.audio.sample_rate) / HOP as f64;
+        Profile { window: 2 * CHUNK_COST, units_per_second: Some(frame_rate), voices: self.names.clone() }
+    }
+
+    fn intake(&self) -> Intake<Speaking> {
+        let scales = self.voice.inference;
+        Box::new(move |job| Speaking::new(job, scales))
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        let job = Job {
+            input: Input::Text("One sentence with 2 numbers warms every part of the talker".into()),
+            ..Job::default()
+        };
+        self.speak(&mut Speaking::new(job, self.voice.inference)?).map(drop)
+    }
+}
+
+impl Streaming for Talker {
+    fn step(&mut self, states: &mut [&mut Speaking]) -> Vec<Result<Vec<Output>>> {
+        states.iter_mut().map(|state| self.speak(state)).collect()
+    }
+}
