@@ -1,0 +1,79 @@
+//! The autoregressive engine: continuous batching over a paged cache.
+
+mod blocks;
+mod scheduler;
+
+use anyhow::Context;
+use compute::Span;
+use metrics::{Counter, Gauge, counter, gauge};
+use models::{Autoregressive, Sequence};
+use plane::RequestId;
+
+use crate::runtime::{Desk, Outcomes, Runner, guarded};
+use scheduler::Scheduler;
+
+pub struct Engine<M> {
+    model: M,
+    scheduler: Scheduler,
+    blocks_used: Gauge,
+    cached_tokens: Counter,
+    preemptions: Counter,
+}
+
+impl<M: Autoregressive> Engine<M> {
+    pub fn new(model: M, stage: &str, prefill_chunk: usize) -> Self {
+        let labels = [("stage", stage.to_owned())];
+        Self {
+            scheduler: Scheduler::new(model.cache_blocks(), prefill_chunk),
+            model,
+            blocks_used: gauge!("omnistage_cache_blocks_used", &labels),
+            cached_tokens: counter!("omnistage_prefix_cache_tokens_total", &labels),
+            preemptions: counter!("omnistage_preemptions_total", &labels),
+        }
+    }
+
+    fn run(&mut self, desk: &mut Desk<M::State>, batch: &[(RequestId, Span)]) -> Outcomes {
+        let (ids, spans): (Vec<_>, Vec<_>) = batch.iter().cloned().unzip();
+        let states = desk.works(&ids);
+        let mut drawn =
+            match guarded(|| self.model.run(&states.iter().map(|state| &**state).collect::<Vec<_>>(), spans)) {
+                Ok(drawn) => drawn.into_iter(),
+                Err(error) if batch.len() == 1 => return vec![(ids[0], Err(error))],
+                Err(_) => return batch.chunks(1).flat_map(|alone| self.run(desk, alone)).collect(),
+            };
+        let commit = |((id, span), state): (&(RequestId, Span), &mut M::State)| {
+            self.scheduler.advance(*id, state.keys(), span.positions.end);
+            let draw = || self.model.commit(state, drawn.next().context("the model drew too little")?);
+            (*id, if span.completes { guarded(draw) } else { Ok(Vec::new()) })
+        };
+        batch.iter().zip(states).map(commit).collect()
+    }
+}
+
+impl<M: Autoregressive> Runner for Engine<M> {
+    type State = M::State;
+
+    fn step(&mut self, desk: &mut Desk<M::State>, ready: &[RequestId]) -> Outcomes {
+        self.scheduler.retain(|id| desk.contains(id));
+        let states = desk.works(ready);
+        let plan = self
+            .scheduler
+            .schedule(&ready.iter().zip(&states).map(|(&id, state)| (id, state.keys())).collect::<Vec<_>>());
+        desk.set_waiting(plan.waiting);
+        self.blocks_used.set(self.scheduler.blocks_used() as f64);
+        self.cached_tokens.increment(plan.cached_tokens);
+        self.preemptions.increment(plan.preempted);
+        let outgrown = plan
+            .outgrown
+            .into_iter()
+            .map(|id| (id, Err(anyhow::anyhow!("the sequence is longer than the whole cache"))));
+        let mut outcomes: Outcomes = outgrown.collect();
+        if !plan.batch.is_empty() {
+            outcomes.extend(self.run(desk, &plan.batch));
+        }
+        outcomes
+    }
+}
+
+#[cfg(test)]
+mod tests;

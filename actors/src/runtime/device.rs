@@ -1,0 +1,190 @@
+//! A stage's device thread.
+
+use std::collections::VecDeque;
+use std::num::NonZeroUsize;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use metrics::{gauge, histogram};
+use models::Output;
+use models::wire::Outgoing;
+use plane::{Chunk, Fault, Orders, Report, RequestId, Work};
+
+use super::output::{Handle, OutputQueue};
+
+/// Steps that the device may be ahead of their publication.
+const OUTPUT_QUEUE: NonZeroUsize = NonZeroUsize::new(4).unwrap();
+
+pub type Desk<S> = plane::Desk<S, Outgoing>;
+pub type Outcomes = Vec<(RequestId, Result<Vec<Output>>)>;
+
+pub trait Runner {
+    type State: Work;
+
+    /// Runs some of the `ready` requests, which come the most urgent first. With no outcome, the thread sleeps.
+    fn step(&mut self, desk: &mut Desk<Self::State>, ready: &[RequestId]) -> Outcomes;
+}
+
+/// tch reports a failed operation by panicking, and that must fail requests rather than the worker.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message =
+            panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+        // libtorch appends its C++ stack.
+        Err(anyhow!("{}", message.and_then(|text| text.split("Exception raised from").next()).unwrap_or("a panic")))
+    })
+}
+
+/// Orders on their way from the actor. None once the stage has stopped.
+pub struct Mailbox<S> {
+    orders: Mutex<Option<Orders<S>>>,
+    changed: Condvar,
+}
+
+impl<S> Mailbox<S> {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { orders: Mutex::new(Some(Orders::default())), changed: Condvar::new() })
+    }
+
+    pub fn post(&self, orders: &mut Orders<S>) {
+        if !orders.is_empty() {
+            self.orders.lock().expect("no holder panics").iter_mut().for_each(|posted| posted.append(orders));
+            self.changed.notify_one();
+        }
+    }
+
+    pub fn close(&self) {
+        self.orders.lock().expect("no holder panics").take();
+        self.changed.notify_one();
+    }
+
+    fn take(&self, wait: bool) -> Option<Orders<S>> {
+        let orders = self.orders.lock().expect("no holder panics");
+        let orders = self.changed.wait_while(orders, |orders| wait && orders.as_ref().is_some_and(Orders::is_empty));
+        orders.expect("no holder panics").as_mut().map(std::mem::take)
+    }
+}
+
+/// Schedules, runs and commits one step. Returns how many requests took part.
+pub fn turn<R: Runner>(runner: &mut R, desk: &mut Desk<R::State>) -> usize {
+    let ready = desk.ready(Instant::now());
+    let outcomes = runner.step(desk, &ready);
+    let batch = outcomes.len();
+    for (id, outputs) in outcomes {
+        let emit = |output: Output| output.try_map(Outgoing::start).map(|output| desk.emit(Instant::now(), id, output));
+        if let Err(error) = outputs.and_then(|outputs| outputs.into_iter().try_for_each(emit)) {
+            desk.fail(id, Fault::internal(error));
+        }
+    }
+    batch
+}
+
+/// Loops until the mailbox closes. `publish` runs on the output thread.
+pub fn run<R: Runner>(
+    stage: &str,
+    mut runner: R,
+    mut desk: Desk<R::State>,
+    mailbox: &Mailbox<R::State>,
+    publish: impl Fn(Vec<Report>) -> Result<()> + Clone + Send + 'static,
+) -> Result<()> {
+    let labels = [("stage", stage.to_owned())];
+    let (step_seconds, batch_size) =
+        (histogram!("omnistage_step_seconds", &labels), histogram!("omnistage_batch_size", &labels));
+    let (paused, queued) =
+        (gauge!("omnistage_paused_requests", &labels), gauge!("omnistage_output_queue_steps", &labels));
+    let outputs = OutputQueue::new(OUTPUT_QUEUE)?;
+    let mut pending: VecDeque<(Handle, Vec<RequestId>)> = VecDeque::new();
+    let mut idle = true;
+    while let Some(orders) = mailbox.take(idle) {
+        let start = Instant::now();
+        desk.obey(start, orders);
+        let batch = turn(&mut runner, &mut desk);
+        if batch > 0 {
+            step_seconds.record(start.elapsed());
+            batch_size.record(batch as f64);
+        }
+        let reports = desk.take_reports();
+        if !reports.is_empty() {
+            let owners = reports
+                .iter()
+                .filter_map(|report| if let Report::Output(id, _) = report { Some(*id) } else { None })
+                .collect();
+            let publish = publish.clone();
+            pending.push_back((outputs.submit(move || publish(reports.into_iter().map(arrive).collect()))?, owners));
+        }
+        // A thread that is about to sleep first learns how its publications ended.
+        idle = batch == 0;
+        let settle = idle;
+        while let Some((handle, owners)) = pending.pop_front_if(|(handle, _)| settle || handle.is_finished()) {
+            if let Err(error) = handle.resolve() {
+                idle &= owners.is_empty();
+                owners.into_iter().for_each(|id| desk.fail(id, Fault::internal(error)));
+            }
+        }
+        paused.set(desk.paused() as f64);
+        queued.set(pending.len() as f64);
+    }
+    outputs.close();
+    Ok(())
+}
+
+/// Waits for an output's values to reach the host.
+fn arrive(report: Report<Outgoing>) -> Report {
+    match report {
+        Report::Output(id, Chunk { seq, offset, payload }) => match payload.try_map(Outgoing::finish) {
+            Ok(payload) => Report::Output(id, Chunk { seq, offset, payload }),
+            Err(error) => Report::Failed(id, Fault::internal(error)),
+        },
+        Report::Consumed(id, from, cost) => Report::Consumed(id, from, cost),
+        Report::Failed(id, fault) => Report::Failed(id, fault),
+        Report::Waiting(count) => Report::Waiting(count),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::sync_channel;
+
+    use plane::{Ending, Need, Order, Payload};
+
+    use super::*;
+
+    struct Ender;
+
+    impl Work for Ender {
+        fn need(&self) -> Need {
+            Need::Credit(0)
+        }
+
+        fn feed(&mut self, _: Payload) -> Result<()> {
+            Ok(())
+        }
+    }
+
+    impl Runner for Ender {
+        type State = Self;
+
+        fn step(&mut self, _: &mut Desk<Self>, ready: &[RequestId]) -> Outcomes {
+            ready.iter().map(|&id| (id, Ok(vec![Payload::End(Ending::default())]))).collect()
+        }
+    }
+
+    #[test]
+    fn the_device_thread_never_publishes_and_fails_a_request_whose_output_was_lost() {
+        let (mailbox, mut orders, id) = (Mailbox::new(), Orders::default(), RequestId { number: 1, attempt: 0 });
+        orders.push(id, Order::Open(Ender));
+        orders.push(id, Order::Limit(0));
+        mailbox.post(&mut orders);
+        let ((sender, published), closer) = (sync_channel(1), mailbox.clone());
+        let publish = move |mut reports: Vec<Report>| {
+            let Some(Report::Failed(id, fault)) = reports.pop() else { anyhow::bail!("lost") };
+            closer.close();
+            Ok(sender.send((id, fault.message, std::thread::current().id()))?)
+        };
+        run("stage", Ender, Desk::new(None), &mailbox, publish).unwrap();
+        let (failed, message, thread) = published.try_recv().unwrap();
+        assert!(failed == id && message == "lost" && thread != std::thread::current().id());
+    }
+}

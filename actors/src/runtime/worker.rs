@@ -1,0 +1,145 @@
+//! A worker process: it loads its stages side by side, serves until it is told to stop, and drains.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use actix::{Actor as _, Arbiter, ArbiterHandle};
+use anyhow::{Context, Result, bail};
+use compute::Placement;
+use models::{Actor, Autoregressive, Family, Host, Model, Spec, Streaming};
+use plane::{Hello, Links, Network, Sockets, Station};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::device::{self, Desk, Mailbox, Runner, guarded};
+use super::stage::{Publish, Stage};
+use crate::engine::Engine;
+use crate::materializer::Materializer;
+use crate::streamer::Streamer;
+
+pub struct WorkerSettings {
+    pub network: Network,
+    /// The address of every gateway.
+    pub gateways: watch::Receiver<Vec<String>>,
+    pub advertised_host: Option<String>,
+    pub replica: String,
+    pub threads: usize,
+    pub grace: Duration,
+    pub render_metrics: Box<dyn Fn() -> String + Send + Sync>,
+}
+
+pub struct StageSettings {
+    pub name: String,
+    pub actor: Actor,
+    /// The materializer has none.
+    pub model: Option<(Family, Spec)>,
+    pub endpoint: String,
+    pub max_requests: u32,
+    pub prefill_chunk: usize,
+}
+
+pub struct Worker {
+    pub settings: WorkerSettings,
+    pub draining: AtomicBool,
+    /// The stages that have loaded and not yet stopped.
+    serving: AtomicUsize,
+    actors: ArbiterHandle,
+}
+
+/// Serves until `stop` resolves and the open requests have ended. Call it on an actix system.
+pub async fn run_worker(
+    settings: WorkerSettings,
+    stages: Vec<StageSettings>,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let worker = Arc::new(Worker { settings, draining: false.into(), serving: 0.into(), actors: Arbiter::current() });
+    let (sender, mut endings) = mpsc::channel(stages.len().max(1));
+    for stage in stages {
+        let (worker, sender) = (worker.clone(), sender.clone());
+        std::thread::Builder::new().name(stage.name.clone()).spawn(move || {
+            let ending = guarded(|| Hosting { worker: &worker, stage: &stage }.load());
+            sender.blocking_send(ending.with_context(|| format!("the {} stage cannot run", stage.name)))
+        })?;
+    }
+    tokio::select! {
+        Some(ending) = endings.recv() => return ending,
+        () = stop => worker.draining.store(true, Relaxed),
+    }
+    let deadline = tokio::time::Instant::now() + worker.settings.grace;
+    while worker.serving.load(Relaxed) > 0 {
+        match tokio::time::timeout_at(deadline, endings.recv()).await {
+            Ok(ending) => ending.unwrap_or(Ok(()))?,
+            Err(_) => bail!("requests were still open after {} s of draining", worker.settings.grace.as_secs()),
+        }
+    }
+    Ok(())
+}
+
+/// One stage, on its device thread.
+struct Hosting<'a> {
+    worker: &'a Arc<Worker>,
+    stage: &'a StageSettings,
+}
+
+impl Hosting<'_> {
+    fn load(self) -> Result<()> {
+        match &self.stage.model {
+            Some((family, spec)) => {
+                spec.placement.claim_thread(self.worker.settings.threads)?;
+                family.load(self.stage.actor, spec, self)
+            }
+            None => {
+                Placement::CPU.claim_thread(self.worker.settings.threads).and_then(|()| self.streaming(Materializer))
+            }
+        }
+    }
+
+    /// Joins the gateways only once the model is warm.
+    fn serve<M: Model, R: Runner<State = M::State>>(self, mut model: M, runner: impl FnOnce(M) -> R) -> Result<()> {
+        model.warm_up()?;
+        let (profile, intake, mailbox) = (model.profile(), model.intake(), Mailbox::new());
+        let desk = Desk::new(profile.units_per_second);
+        let StageSettings { name, endpoint, max_requests, .. } = self.stage;
+        let replica = self.worker.settings.replica.clone();
+        let hello = Hello {
+            stage: name.clone(),
+            replica,
+            pid: std::process::id(),
+            capacity: *max_requests,
+            profile,
+            ..Hello::default()
+        };
+
+        let (worker, name, endpoint, posts) = (self.worker.clone(), name.clone(), endpoint.clone(), mailbox.clone());
+        let (sender, started) = oneshot::channel();
+        self.worker.actors.spawn_fn(move || {
+            let sockets =
+                Sockets::listen(&worker.settings.network, &endpoint, worker.settings.advertised_host.as_deref());
+            let _ = sender.send(sockets.map(|sockets| {
+                let hello = Hello { address: sockets.address().into(), ..hello };
+                let station = Station::new(Links::new(rand::random(), Instant::now()), hello, intake);
+                Stage { name, worker, station, sockets, mailbox: posts, ticks: 0 }.start()
+            }));
+        });
+        let actor = started.blocking_recv()??;
+        let waiter = Arc::new(tokio::runtime::Builder::new_current_thread().build()?);
+        let publish = move |reports| Ok(waiter.block_on(actor.send(Publish(reports)))?);
+
+        self.worker.serving.fetch_add(1, Relaxed);
+        let served = device::run(&self.stage.name, runner(model), desk, &mailbox, publish);
+        self.worker.serving.fetch_sub(1, Relaxed);
+        served
+    }
+}
+
+impl Host for Hosting<'_> {
+    fn autoregressive(self, model: impl Autoregressive) -> Result<()> {
+        let stage = self.stage;
+        self.serve(model, |model| Engine::new(model, &stage.name, stage.prefill_chunk))
+    }
+
+    fn streaming(self, model: impl Streaming) -> Result<()> {
+        self.serve(model, Streamer)
+    }
+}
