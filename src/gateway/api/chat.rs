@@ -1,0 +1,200 @@
+//! `POST /v1/chat/completions`
+
+use actix_web::HttpResponse;
+use actix_web::web::{Data, Payload, ReqData};
+use base64::prelude::*;
+use bytes::Bytes;
+use media::AudioFormat;
+use models::Actor;
+use plane::{Ending, Fault, Input, Itinerary, Turn};
+use serde_json::{Value, json};
+
+use super::plan::Plan;
+use super::streaming::{event_stream, respond, server_sent_event};
+use super::{ApiError, Fields, unix_time};
+use crate::gateway::{Event, Gateway, Origin, Reply};
+
+const MAX_MESSAGES: usize = 4096;
+
+pub struct Request {
+    pub itinerary: Itinerary,
+    model: String,
+    format: Option<AudioFormat>,
+    stream: bool,
+    include_usage: bool,
+}
+
+impl Request {
+    pub async fn read(gateway: &Gateway, mut fields: Fields) -> Result<Self, ApiError> {
+        let modalities: Vec<String> = fields.take("modalities")?.unwrap_or_default();
+        if let Some(other) = modalities.iter().find(|name| !matches!(name.as_str(), "text" | "audio")) {
+            Err(fields.invalid("modalities", format_args!("may hold text and audio, got {other:?}")))?;
+        }
+        let spoken = modalities.iter().any(|name| name == "audio");
+        let (last, param) = if spoken { (Actor::Materializer, "modalities") } else { (Actor::Thinker, "model") };
+        let mut plan = Plan::new(gateway, &mut fields, (Actor::Thinker, last), param)?;
+        let turns = read_messages(&mut fields)?;
+        let format = match (spoken, fields.object("audio")?) {
+            (false, None) => None,
+            (false, Some(_)) => Err(fields.invalid("audio", "has no effect unless `modalities` holds audio"))?,
+            (true, audio) => {
+                let mut audio = audio.unwrap_or_default();
+                let format = plan.read_speech(&mut audio, ("format", "wav")).await?;
+                plan.read_voice(&mut fields).await?;
+                audio.finish().map(|()| Some(format))?
+            }
+        };
+        let mut stream_options = fields.object("stream_options")?.unwrap_or_default();
+        let (stream, include_usage) =
+            (fields.take("stream")?.unwrap_or(false), stream_options.take("include_usage")?.unwrap_or(false));
+        stream_options.allow("include_obfuscation", &[json!(false)])?;
+        stream_options.finish()?;
+        allow_neutral_options(&mut fields)?;
+        fields.finish()?;
+        Ok(Self {
+            model: plan.model.clone(),
+            itinerary: plan.itinerary(Input::Chat(turns)),
+            format,
+            stream,
+            include_usage,
+        })
+    }
+}
+
+fn allow_neutral_options(fields: &mut Fields) -> Result<(), Fault> {
+    let options: [(&str, &[Value]); 10] = [
+        ("n", &[json!(1)]),
+        ("logprobs", &[json!(false)]),
+        ("top_logprobs", &[json!(0)]),
+        ("logit_bias", &[json!({})]),
+        ("response_format", &[json!({"type": "text"})]),
+        ("tools", &[json!([])]),
+        ("tool_choice", &[json!("none"), json!("auto")]),
+        ("parallel_tool_calls", &[json!(false), json!(true)]),
+        ("store", &[json!(false)]),
+        ("service_tier", &[json!("auto"), json!("default")]),
+    ];
+    options.into_iter().try_for_each(|(name, neutral)| fields.allow(name, neutral))
+}
+
+fn read_messages(fields: &mut Fields) -> Result<Vec<Turn>, Fault> {
+    let messages: Vec<Value> = fields.require("messages")?;
+    if !(1..=MAX_MESSAGES).contains(&messages.len()) {
+        return Err(
+            fields.invalid("messages", format_args!("must have 1 to {MAX_MESSAGES} entries, got {}", messages.len()))
+        );
+    }
+    let turns = messages
+        .into_iter()
+        .enumerate()
+        .map(|(index, message)| read_turn(fields.nested(&format!("messages[{index}]"), message)?));
+    let turns = turns.collect::<Result<Vec<_>, _>>()?;
+    if turns.iter().all(|turn| turn.content.trim().is_empty()) {
+        return Err(fields.invalid("messages", "must not all be blank"));
+    }
+    Ok(turns)
+}
+
+fn read_turn(mut message: Fields) -> Result<Turn, Fault> {
+    let role = match message.require::<String>("role")?.as_str() {
+        "developer" => "system".into(),
+        role @ ("system" | "user" | "assistant") => role.into(),
+        other => {
+            return Err(
+                message.invalid("role", format_args!("must be system, developer, user or assistant, got {other:?}"))
+            );
+        }
+    };
+    // A reply that is sent back as it came has its words in both places.
+    let transcript = message.take::<Value>("audio")?.and_then(|mut audio| audio.get_mut("transcript").map(Value::take));
+    let content = match message.take("content")?.or(transcript) {
+        Some(Value::String(text)) => text,
+        Some(Value::Array(parts)) => {
+            let text = |(index, part)| read_text_part(message.nested(&format!("content[{index}]"), part)?);
+            parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n")
+        }
+        _ => return Err(message.invalid("content", "must be a string or a list of parts")),
+    };
+    message.skip(&["name", "annotations", "refusal"]);
+    message.allow("tool_calls", &[json!([])])?;
+    message.finish().map(|()| Turn { role, content })
+}
+
+fn read_text_part(mut part: Fields) -> Result<String, Fault> {
+    match part.require::<String>("type")?.as_str() {
+        "text" => part.require("text"),
+        other => {
+            Err(part.invalid("type", format_args!("must be text, as this pipeline takes nothing else; got {other:?}")))
+        }
+    }
+}
+
+pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
+    let Request { itinerary, model, format, stream, include_usage } =
+        Request::read(&gateway, Fields::receive(body).await?).await?;
+    let reply = gateway.open(*origin, itinerary).await?;
+    let mut completion =
+        Completion { id: origin.id(), created: unix_time(), model, format, include_usage, begun: false };
+    if stream {
+        let on_fault = |error: ApiError| Ok(server_sent_event(json!({"error": error.to_json()})));
+        return Ok(respond(event_stream(), reply, move |event| completion.chunk(event), on_fault));
+    }
+    Ok(HttpResponse::Ok().json(completion.whole(reply).await?))
+}
+
+struct Completion {
+    id: String,
+    created: u64,
+    model: String,
+    format: Option<AudioFormat>,
+    include_usage: bool,
+    begun: bool,
+}
+
+impl Completion {
+    fn wrap(&self, object: &str, choices: Value, usage: Option<Ending>) -> Value {
+        let usage = usage.map(|Ending { input_tokens, output_tokens, .. }| {
+            json!({"prompt_tokens": input_tokens, "completion_tokens": output_tokens, "total_tokens": input_tokens + output_tokens})
+        });
+        json!({"id": format!("chatcmpl-{}", self.id), "object": object, "created": self.created, "model": self.model, "choices": choices, "usage": usage})
+    }
+
+    /// Audio is not kept, so its id has expired from the start.
+    fn audio(&self, bytes: &[u8], transcript: &str) -> Value {
+        json!({"id": format!("audio-{}", self.id), "data": BASE64_STANDARD.encode(bytes), "transcript": transcript, "expires_at": self.created})
+    }
+
+    async fn whole(&self, mut reply: Reply) -> Result<Value, Fault> {
+        let (text, mut audio, ending) = reply.collect(|_| Ok(())).await?;
+        let mut message = json!({"role": "assistant", "content": text, "refusal": null});
+        if let Some(format) = self.format {
+            format.seal(&mut audio);
+            message["audio"] = self.audio(&audio, &text);
+        }
+        let choice = json!({"index": 0, "message": message, "finish_reason": ending.finish, "logprobs": null});
+        Ok(self.wrap("chat.completion", json!([choice]), Some(ending)))
+    }
+
+    fn chunk(&mut self, event: Event) -> Bytes {
+        let audio = |key: &str, value: String| json!({"id": format!("audio-{}", self.id), key: value});
+        let (mut delta, ending) = match event {
+            Event::Text(text) if self.format.is_some() => {
+                (json!({"content": text, "audio": audio("transcript", text.clone())}), None)
+            }
+            Event::Text(text) => (json!({"content": text}), None),
+            Event::Audio(bytes) => (json!({"audio": audio("data", BASE64_STANDARD.encode(bytes))}), None),
+            Event::Done(ending) if self.format.is_some() => {
+                (json!({"audio": {"expires_at": self.created}}), Some(ending))
+            }
+            Event::Done(ending) => (json!({}), Some(ending)),
+        };
+        if !std::mem::replace(&mut self.begun, true) {
+            delta["role"] = "assistant".into();
+        }
+        let choice = json!({"index": 0, "delta": delta, "finish_reason": ending.map(|ending| ending.finish)});
+        let chunk = |choices, usage| server_sent_event(self.wrap("chat.completion.chunk", choices, usage));
+        let usage = ending.filter(|_| self.include_usage).map(|ending| chunk(json!([]), Some(ending)));
+        let done = ending.map(|_| server_sent_event("[DONE]"));
+        [chunk(json!([choice]), None), usage.unwrap_or_default(), done.unwrap_or_default()].concat().into()
+    }
+}

@@ -1,0 +1,16 @@
+//! OpenAI's API, a module for each endpoint.
+
+pub mod chat;
+mod error;
+mod fields;
+pub mod operations;
+mod plan;
+pub mod speech;
+mod streaming;
+
+pub use error::ApiError;
+pub use fields::Fields;
+
+fn unix_time() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}

@@ -1,0 +1,197 @@
+//! What the endpoints share: the choice of a route, and the options of each stage on it.
+
+use actix_web::http::StatusCode;
+use media::AudioFormat;
+use models::Actor;
+use plane::{Fault, Input, Itinerary, Job, Leg, Sampling, Speech};
+use serde_json::{Value, json};
+
+use super::{ApiError, Fields};
+use crate::gateway::Gateway;
+use crate::pipeline::{Pipeline, Stage};
+
+/// Clients that were written for OpenAI ask for these, and get the served pipeline and its default voice.
+const STOCK_MODELS: [&str; 4] = ["gpt-", "tts-", "default", "omnistage"];
+pub const STOCK_VOICES: [&str; 14] = [
+    "default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer",
+    "verse",
+];
+
+pub struct Plan<'a> {
+    gateway: &'a Gateway,
+    pub model: String,
+    route: Vec<&'a Stage>,
+    options: Vec<Sampling>,
+    speech: Option<Speech>,
+}
+
+/// Whether `model` means the pipeline as a whole.
+pub fn names_pipeline(pipeline: &Pipeline, model: &str) -> bool {
+    model.is_empty() || model == pipeline.config.name || STOCK_MODELS.iter().any(|stock| model.starts_with(stock))
+}
+
+/// Whether `model` is a stage's name, its model, or the last part of that.
+pub fn names_stage(stage: &Stage, model: &str) -> bool {
+    let last_part = stage.model.as_deref().and_then(|own| own.trim_end_matches('/').rsplit('/').next());
+    [Some(stage.name.as_str()), stage.model.as_deref(), last_part].contains(&Some(model))
+}
+
+pub fn unknown_model(pipeline: &Pipeline, model: &str) -> ApiError {
+    let message =
+        format!("`model` must be {:?}, another id of /v1/models, or left out; got {model:?}", pipeline.config.name);
+    ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).with_param("model")
+}
+
+impl<'a> Plan<'a> {
+    /// Takes the first route between two actors, or the first through the stage that `model` names.
+    /// `param` is the field to blame if the pipeline has none.
+    pub fn new(
+        gateway: &'a Gateway,
+        fields: &mut Fields,
+        (first, last): (Actor, Actor),
+        param: &str,
+    ) -> Result<Self, ApiError> {
+        let pipeline = &gateway.pipeline;
+        let model = fields.take::<String>("model")?.unwrap_or_else(|| pipeline.config.name.clone());
+        if !names_pipeline(pipeline, &model) && !pipeline.stages.iter().any(|stage| names_stage(stage, &model)) {
+            return Err(unknown_model(pipeline, &model));
+        }
+        let routes = pipeline.routes(first, last);
+        let route = routes
+            .into_iter()
+            .min_by_key(|route| !route.iter().any(|stage| names_stage(stage, &model)))
+            .ok_or_else(|| {
+                Fault::invalid(
+                    param,
+                    format_args!(
+                        "needs a route from a {first} to a {last}, and this pipeline has only {}",
+                        pipeline.config.stage_names()
+                    ),
+                )
+            })?;
+        fields.skip(&["user", "metadata", "request_id", "safety_identifier", "prompt_cache_key"]);
+        let mut options = vec![Sampling::default(); route.len()];
+        options[0] = sampling(fields)?;
+        let mut plan = Self { gateway, model, route, options, speech: None };
+        plan.read_stage_options(fields)?;
+        Ok(plan)
+    }
+
+    /// Our `stages`, and the peers' ways to say the same.
+    fn read_stage_options(&mut self, fields: &mut Fields) -> Result<(), Fault> {
+        let (seed, pipeline) = (self.options[0].seed, &self.gateway.pipeline);
+        self.options.iter_mut().for_each(|options| options.seed = seed);
+        let talker = self.route.iter().position(|stage| stage.actor == Actor::Talker);
+        self.overlay(talker, fields.split_off("talker_"))?;
+        for (index, entry) in fields.take::<Vec<Value>>("sampling_params_list")?.into_iter().flatten().enumerate() {
+            let mut entry = fields.nested(&format!("sampling_params_list[{index}]"), entry)?;
+            entry.skip(&["detokenize"]);
+            self.overlay(Some(index), entry)?;
+        }
+        for name in ["stage_params", "stage_sampling", "stages"] {
+            let mut stages = fields.object(name)?.unwrap_or_default();
+            for stage in stages.names() {
+                if pipeline.stage(&stage).is_none() {
+                    return Err(stages.invalid(
+                        &stage,
+                        format_args!("is no stage; the pipeline has {}", pipeline.config.stage_names()),
+                    ));
+                }
+                self.overlay(
+                    self.route.iter().position(|leg| leg.name == stage),
+                    stages.object(&stage)?.unwrap_or_default(),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Options for a stage that the request does not visit are checked, and change nothing.
+    fn overlay(&mut self, leg: Option<usize>, mut fields: Fields) -> Result<(), Fault> {
+        let given = sampling(&mut fields)?;
+        if let Some(options) = leg.and_then(|leg| self.options.get_mut(leg)) {
+            *options = given.or(options);
+        }
+        fields.finish()
+    }
+
+    /// Reads how the reply is to be spoken. `format` has the name of the format's field, and its default.
+    pub async fn read_speech(&mut self, fields: &mut Fields, format: (&str, &str)) -> Result<AudioFormat, Fault> {
+        let name = fields.take::<String>(format.0)?.unwrap_or_else(|| format.1.into());
+        let parsed = name.parse().map_err(|problem| fields.invalid(format.0, problem))?;
+        let speed = fields.take::<f32>("speed")?;
+        if let Some(speed) = speed.filter(|speed| !(0.25..=4.0).contains(speed)) {
+            return Err(fields.invalid("speed", format_args!("must be between 0.25 and 4.0, got {speed}")));
+        }
+        self.speech = Some(Speech { voice: None, speed, format: name });
+        self.read_voice(fields).await.map(|()| parsed)
+    }
+
+    pub async fn read_voice(&mut self, fields: &mut Fields) -> Result<(), Fault> {
+        fields.allow("instructions", &[json!("")])?;
+        fields.allow("language", &[json!("auto"), json!("Auto"), json!("en"), json!("English")])?;
+        for field in ["speaker", "voice"] {
+            let Some(given) = fields.take::<Value>(field)? else { continue };
+            let name =
+                given.get("id").unwrap_or(&given).as_str().ok_or_else(|| fields.invalid(field, "must be a name"))?;
+            let replicas = self.gateway.replicas().await;
+            let on_route =
+                replicas.iter().filter(|replica| self.route.iter().any(|stage| stage.name == replica.hello.stage));
+            let voices = on_route.map(|replica| &replica.hello.profile.voices).find(|voices| !voices.is_empty());
+            // With no talker there to ask, admission will refuse the request.
+            let Some((voices, speech)) = voices.zip(self.speech.as_mut()) else { continue };
+            speech.voice = voices.iter().find(|voice| voice.eq_ignore_ascii_case(name)).cloned();
+            if speech.voice.is_none() && !STOCK_VOICES.iter().any(|stock| stock.eq_ignore_ascii_case(name)) {
+                return Err(fields.invalid(
+                    field,
+                    format_args!("must be {}, or one of OpenAI's names; got {name:?}", voices.join(", ")),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The client hears from the last stage, and reads what a thinker writes.
+    pub fn itinerary(self, input: Input) -> Itinerary {
+        let (mut input, count) = (Some(input), self.route.len());
+        let fresh = Sampling { seed: Some(rand::random()), ..Sampling::default() };
+        let leg = |(index, (stage, options)): (usize, (&Stage, Sampling))| Leg {
+            stage: stage.name.clone(),
+            job: Job {
+                input: input.take().unwrap_or_default(),
+                sampling: options.or(&stage.settings.sampling).or(&fresh),
+                speech: self.speech.clone(),
+                journal: Vec::new(),
+            },
+            feeds: (index + 1..count).take(1).collect(),
+            to_client: index + 1 == count || stage.actor == Actor::Thinker,
+        };
+        self.route.into_iter().zip(self.options).enumerate().map(leg).collect()
+    }
+}
+
+fn sampling(fields: &mut Fields) -> Result<Sampling, Fault> {
+    let mut max_tokens = None;
+    for name in ["max_tokens", "max_new_tokens", "max_completion_tokens"] {
+        match fields.take::<i64>(name)? {
+            Some(limit @ ..=0) => return Err(fields.invalid(name, format_args!("must be at least 1, got {limit}"))),
+            limit => max_tokens = limit.map(|limit| limit.try_into().unwrap_or(u32::MAX)).or(max_tokens),
+        }
+    }
+    let stop = fields
+        .take("stop")?
+        .map(|stop: Value| serde_json::from_value::<Vec<String>>(if stop.is_array() { stop } else { json!([stop]) }));
+    let sampling = Sampling {
+        seed: fields.take::<i128>("seed")?.map(|seed| seed as i64),
+        temperature: fields.take("temperature")?,
+        top_k: fields.take("top_k")?,
+        top_p: fields.take("top_p")?,
+        repetition_penalty: fields.take("repetition_penalty")?,
+        presence_penalty: fields.take("presence_penalty")?,
+        frequency_penalty: fields.take("frequency_penalty")?,
+        max_tokens,
+        ignore_eos: fields.take("ignore_eos")?,
+        stop: stop.transpose().map_err(|_| fields.invalid("stop", "must be a string or a list of strings"))?,
+    };
+    sampling.validate(fields.prefix()).map(|()| sampling)
+}

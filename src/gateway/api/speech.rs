@@ -1,0 +1,78 @@
+//! `POST /v1/audio/speech`
+
+use actix_web::HttpResponse;
+use actix_web::web::{Data, Payload, ReqData};
+use base64::prelude::*;
+use bytes::Bytes;
+use media::AudioFormat;
+use models::Actor;
+use plane::{Input, Itinerary};
+use serde_json::{Value, json};
+
+use super::plan::Plan;
+use super::streaming::{event_stream, respond, server_sent_event};
+use super::{ApiError, Fields};
+use crate::gateway::{Event, Gateway, Origin};
+
+const MAX_CHARACTERS: usize = 4096;
+
+pub struct Request {
+    pub itinerary: Itinerary,
+    format: AudioFormat,
+    as_events: bool,
+}
+
+impl Request {
+    pub async fn read(gateway: &Gateway, mut fields: Fields) -> Result<Self, ApiError> {
+        let mut plan = Plan::new(gateway, &mut fields, (Actor::Talker, Actor::Materializer), "model")?;
+        let input: String = fields.require("input")?;
+        match input.chars().count() {
+            _ if input.trim().is_empty() => Err(fields.invalid("input", "must not be blank"))?,
+            length if length > MAX_CHARACTERS => {
+                Err(fields
+                    .invalid("input", format_args!("must have at most {MAX_CHARACTERS} characters, got {length}")))?
+            }
+            _ => {}
+        }
+        let as_events = match fields.take::<String>("stream_format")?.as_deref() {
+            None | Some("audio") => false,
+            Some("sse") => true,
+            Some(other) => Err(fields.invalid("stream_format", format_args!("must be audio or sse, got {other:?}")))?,
+        };
+        // The bytes are the same, streamed or not.
+        fields.take::<bool>("stream")?;
+        let format = plan.read_speech(&mut fields, ("response_format", "mp3")).await?;
+        fields.finish()?;
+        Ok(Self { itinerary: plan.itinerary(Input::Text(input)), format, as_events })
+    }
+}
+
+pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
+    let Request { itinerary, format, as_events } = Request::read(&gateway, Fields::receive(body).await?).await?;
+    let reply = gateway.open(*origin, itinerary).await?;
+    if as_events {
+        let on_fault =
+            |error: ApiError| Ok(server_sent_event(json!({"type": "speech.audio.error", "error": error.to_json()})));
+        return Ok(respond(
+            event_stream(),
+            reply,
+            |event| to_json(event).map(server_sent_event).unwrap_or_default(),
+            on_fault,
+        ));
+    }
+    let mut response = HttpResponse::Ok();
+    response.content_type(format.content_type());
+    Ok(respond(response, reply, |event| if let Event::Audio(bytes) = event { bytes } else { Bytes::new() }, Err))
+}
+
+fn to_json(event: Event) -> Option<Value> {
+    match event {
+        Event::Text(_) => None,
+        Event::Audio(bytes) => Some(json!({"type": "speech.audio.delta", "audio": BASE64_STANDARD.encode(bytes)})),
+        Event::Done(ending) => {
+            let (input, output) = (ending.input_tokens, ending.output_tokens);
+            let usage = json!({"input_tokens": input, "output_tokens": output, "total_tokens": input + output});
+            Some(json!({"type": "speech.audio.done", "usage": usage, "finish_reason": ending.finish}))
+        }
+    }
+}

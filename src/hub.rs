@@ -1,0 +1,95 @@
+//! Finds a model's files, in a folder or on the hub.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+use indicatif::{ProgressBar, ProgressStyle};
+use models::{Family, Fetch};
+
+/// `model` is a path, or `OWNER/NAME` on the hub with an optional path inside. Returns where it lies on this machine.
+pub fn gather(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
+    let local = || {
+        let path = std::path::absolute(model)?;
+        Family::gather(&Local, &only_voice(&path).unwrap_or(path), random_weights)
+    };
+    let found = match model.splitn(3, '/').collect::<Vec<_>>()[..] {
+        _ if is_local(Path::new(model)) => local(),
+        [owner, name, ref entry @ ..] if owner.starts_with(char::is_alphanumeric) => {
+            let (repository, entry) =
+                (HFClientSync::new()?.model(owner, name), Path::new(entry.first().unwrap_or(&"")));
+            let gather = |online| Family::gather(&Hub { repository: &repository, online }, entry, random_weights);
+            let offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| !matches!(value.as_str(), "" | "0"));
+            // A model that is in the cache needs no network.
+            gather(false)
+                .or_else(|error| if offline { Err(error.context("HF_HUB_OFFLINE is set")) } else { gather(true) })
+        }
+        _ => bail!("the model {model:?} is no file or folder, and no hub id of the form OWNER/NAME"),
+    };
+    found.with_context(|| format!("cannot get the model {model}"))
+}
+
+/// With random weights, a voice is only its settings.
+pub fn is_local(model: &Path) -> bool {
+    model.exists() || model.with_added_extension("json").exists()
+}
+
+/// A folder that holds one Piper voice stands for it.
+fn only_voice(folder: &Path) -> Option<PathBuf> {
+    let files = folder.read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.path()));
+    match &files.filter(|file| file.to_string_lossy().ends_with(".onnx.json")).collect::<Vec<_>>()[..] {
+        [settings] => Some(settings.with_extension("")),
+        _ => None,
+    }
+}
+
+struct Local;
+
+impl Fetch for Local {
+    fn find(&self, name: &Path) -> Result<Option<PathBuf>> {
+        Ok(name.is_file().then(|| name.into()))
+    }
+}
+
+struct Hub<'a> {
+    repository: &'a HFRepositorySync<RepoTypeModel>,
+    online: bool,
+}
+
+impl Fetch for Hub<'_> {
+    fn find(&self, name: &Path) -> Result<Option<PathBuf>> {
+        let style =
+            ProgressStyle::with_template("{msg:36!} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}")?;
+        let bar = ProgressBar::no_length()
+            .with_style(style)
+            .with_message(name.file_name().unwrap_or_default().display().to_string());
+        let download = self.repository.download_file().filename(name.to_string_lossy()).local_files_only(!self.online);
+        match download.maybe_progress(self.online.then(|| Progress::new(Bar(bar)))).send() {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("cannot download {}", name.display())),
+        }
+    }
+}
+
+struct Bar(ProgressBar);
+
+impl ProgressHandler for Bar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        match event {
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) if self.0.is_hidden() => {
+                tracing::info!("downloading {} ({})", self.0.message(), indicatif::HumanBytes(*total_bytes));
+            }
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => self.0.set_length(*total_bytes),
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                files.iter().for_each(|file| self.0.set_position(file.bytes_completed))
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => {
+                self.0.set_position(*bytes_completed)
+            }
+            ProgressEvent::Download(DownloadEvent::Complete) => self.0.finish(),
+            ProgressEvent::Upload(_) => {}
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The `omnistage` command.
+
+mod bench;
+mod cli;
+mod client;
+mod deployment;
+mod gateway;
+mod hub;
+mod launcher;
+mod pipeline;
+mod run;
+mod signals;
+mod worker;
+
+use std::io::{IsTerminal, stderr};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let targets = Targets::new().with_targets(["omnistage", "actors", "plane"].map(|target| (target, cli.log)));
+    let format =
+        tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false).with_ansi(stderr().is_terminal());
+    tracing_subscriber::registry().with(format).with(targets.with_default(LevelFilter::OFF)).init();
+    let outcome = execute(cli.command);
+    if let Err(error) = &outcome {
+        eprintln!("error: {error:#}");
+    }
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn execute(command: Command) -> Result<()> {
+    match command {
+        Command::Serve(arguments) => deployment::serve(arguments),
+        Command::Run(arguments) => run::run(arguments),
+        Command::Gateway(arguments) => deployment::gateway(arguments),
+        Command::Worker(arguments) => worker::run(arguments),
+        Command::Status(server) => client::status(&server),
+        Command::Bench(arguments) => bench::run(arguments),
+    }
+}

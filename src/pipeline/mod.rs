@@ -1,0 +1,196 @@
+//! A checked pipeline: its stages, and the routes through them.
+
+mod config;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use models::Actor;
+
+use crate::cli::PipelineOptions;
+use crate::hub;
+use config::ActorName;
+pub use config::{Config, Dtype};
+
+const DEFAULT: &str = include_str!("../../configs/voice.toml");
+
+pub struct Stage {
+    pub name: String,
+    pub actor: Actor,
+    /// A decoder that names none has its talker's.
+    pub model: Option<String>,
+    pub settings: config::Stage,
+}
+
+pub struct Pipeline {
+    pub config: Config,
+    /// Each comes after those that feed it.
+    pub stages: Vec<Stage>,
+}
+
+impl Pipeline {
+    pub fn load(model: Option<&str>, options: &PipelineOptions) -> Result<Self> {
+        let family =
+            model.map(|model| hub::gather(model, options.random_weights)).transpose()?.map(|(family, _)| family);
+        let origin = options.config.as_ref().map_or("the pipeline".into(), |path| path.display().to_string());
+        let mut config = match &options.config {
+            Some(path) => read(path).with_context(|| format!("cannot read {origin}"))?,
+            None => toml::from_str(family.map_or(DEFAULT, |family| family.pipeline()))?,
+        };
+        if let Some((model, family)) = model.zip(family) {
+            let takes_it = |name, stage: &_| actor_of(name, stage).is_ok_and(|actor| family.actors().contains(&actor));
+            let mut takers = config.stages.iter_mut().filter(|(name, stage)| takes_it(*name, stage)).peekable();
+            ensure!(takers.peek().is_some(), "{origin} has no stage for the model {model}");
+            takers.for_each(|(_, stage)| stage.model = Some(model.into()));
+        }
+        apply(options, &mut config)?;
+        Self::new(config).with_context(|| format!("cannot use {origin}"))
+    }
+
+    fn new(config: Config) -> Result<Self> {
+        ensure!(!config.stages.is_empty(), "it has no `stages`");
+        for (index, (from, to)) in config.edges.iter().enumerate() {
+            if let Some(name) = [from, to].into_iter().find(|name| !config.stages.contains_key(*name)) {
+                bail!("`edges[{index}]` names `{name}`, which is no stage; there are {}", config.stage_names());
+            }
+        }
+        let mut order = Vec::new();
+        config.stages.keys().try_for_each(|name| sort(&config, name, &mut Vec::new(), &mut order))?;
+        let mut stages: Vec<Stage> = Vec::new();
+        for name in order {
+            stages.push(check_stage(&config, name, &stages)?);
+        }
+        let pipeline = Self { config, stages };
+        for stage in &pipeline.stages {
+            let ends_here =
+                pipeline.consumers(stage).next().is_none() && matches!(stage.actor, Actor::Talker | Actor::Decoder);
+            ensure!(!ends_here, "no edge leaves `stages.{}`, so nothing takes its output", stage.name);
+        }
+        for (worker, stages) in pipeline.workers() {
+            let agree = stages.iter().all(|stage| stage.settings.replicas == stages[0].settings.replicas);
+            ensure!(agree, "the stages of the worker `{worker}` must have the same `replicas`");
+        }
+        Ok(pipeline)
+    }
+
+    pub fn stage(&self, name: &str) -> Option<&Stage> {
+        self.stages.iter().find(|stage| stage.name == name)
+    }
+
+    fn consumers(&self, stage: &Stage) -> impl Iterator<Item = &Stage> {
+        self.config.edges.iter().filter(|(from, _)| *from == stage.name).filter_map(|(_, to)| self.stage(to))
+    }
+
+    /// Every path from a stage of the actor `first` to one of the actor `last`.
+    pub fn routes(&self, first: Actor, last: Actor) -> Vec<Vec<&Stage>> {
+        self.stages
+            .iter()
+            .filter(|stage| stage.actor == first)
+            .flat_map(|stage| self.routes_from(stage, last))
+            .collect()
+    }
+
+    fn routes_from<'a>(&'a self, stage: &'a Stage, last: Actor) -> Vec<Vec<&'a Stage>> {
+        let rests = match stage.actor == last {
+            true => vec![Vec::new()],
+            false => self.consumers(stage).flat_map(|next| self.routes_from(next, last)).collect(),
+        };
+        rests.into_iter().map(|rest| [vec![stage], rest].concat()).collect()
+    }
+
+    /// The stages of each process.
+    pub fn workers(&self) -> BTreeMap<&str, Vec<&Stage>> {
+        let mut workers: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for stage in &self.stages {
+            workers.entry(stage.settings.worker.as_deref().unwrap_or(&stage.name)).or_default().push(stage);
+        }
+        workers
+    }
+}
+
+/// A model's path may be relative to the file.
+fn read(path: &Path) -> Result<Config> {
+    let mut config: Config = toml::from_str(&std::fs::read_to_string(path)?)?;
+    for model in config.stages.values_mut().filter_map(|stage| stage.model.as_mut()) {
+        let beside = path.with_file_name("").join(&model);
+        if hub::is_local(&beside) {
+            *model = beside.to_string_lossy().into();
+        }
+    }
+    Ok(config)
+}
+
+fn apply(options: &PipelineOptions, config: &mut Config) -> Result<()> {
+    config.random_weights |= options.random_weights;
+    if let Some(device) = &options.device {
+        config.device = device.clone().try_into().map_err(|problem| anyhow::anyhow!("--device {problem}"))?;
+        config.stages.values_mut().for_each(|stage| stage.device = None);
+    }
+    if let Some(dtype) = &options.dtype {
+        config.dtype = Some(dtype.clone().try_into().map_err(|problem| anyhow::anyhow!("--dtype {problem}"))?);
+        config.stages.values_mut().for_each(|stage| stage.dtype = None);
+    }
+    for given in &options.replicas {
+        let (stage, count) =
+            given.split_once('=').with_context(|| format!("--replicas takes STAGE=N, got {given:?}"))?;
+        config.set(&format!("{stage}.replicas={count}")).with_context(|| format!("cannot apply --replicas {given}"))?;
+    }
+    options.set.iter().try_for_each(|given| config.set(given).with_context(|| format!("cannot apply --set {given}")))
+}
+
+fn actor_of(name: &String, stage: &config::Stage) -> Result<Actor> {
+    let actor = stage.actor.or_else(|| ActorName::try_from(name.clone()).ok());
+    Ok(actor.with_context(|| format!("`stages.{name}` needs an `actor`: thinker, talker, decoder or materializer"))?.0)
+}
+
+/// Appends a stage to `order`, after all that feed it. `path` holds the stages that wait for it.
+fn sort<'a>(config: &'a Config, name: &'a String, path: &mut Vec<&'a str>, order: &mut Vec<&'a String>) -> Result<()> {
+    if let Some(start) = path.iter().position(|waiting| waiting == name) {
+        let cycle: Vec<_> = path[start..].iter().rev().copied().collect();
+        bail!("`edges` has a cycle: {name} -> {}", cycle.join(" -> "));
+    }
+    if !order.contains(&name) {
+        path.push(name);
+        config.edges.iter().filter(|(_, to)| to == name).try_for_each(|(from, _)| sort(config, from, path, order))?;
+        path.pop();
+        order.push(name);
+    }
+    Ok(())
+}
+
+fn check_stage(config: &Config, name: &String, earlier: &[Stage]) -> Result<Stage> {
+    let plain = !name.is_empty() && name.chars().all(|symbol| symbol.is_ascii_alphanumeric() || "-_".contains(symbol));
+    ensure!(plain, "the stage name {name:?} may have only letters, digits, - and _");
+    let settings = config.stages[name].clone();
+    let (actor, mut model, mut fed) = (actor_of(name, &settings)?, settings.model.clone(), false);
+    for (index, (from, _)) in config.edges.iter().enumerate().filter(|(_, (_, to))| to == name) {
+        let feeder = earlier.iter().find(|stage| stage.name == *from).context("stages are sorted")?;
+        let edge = format!("`edges[{index}]` ({from} -> {name})");
+        ensure!(
+            feeder.actor.feeds(actor),
+            "{edge} is mismatched: a {actor} does not take what a {} gives",
+            feeder.actor
+        );
+        if actor == Actor::Decoder {
+            model = model.or(feeder.model.clone());
+            ensure!(model == feeder.model, "{edge} is mismatched: a decoder must have its talker's `model`");
+        }
+        fed = true;
+    }
+    ensure!(
+        fed || matches!(actor, Actor::Thinker | Actor::Talker),
+        "no edge leads to `stages.{name}`, so it has no input"
+    );
+    match actor {
+        Actor::Materializer => {
+            ensure!(model.is_none(), "`stages.{name}.model` is set, but a materializer has no model")
+        }
+        _ => ensure!(model.is_some(), "`stages.{name}` needs a `model`"),
+    }
+    settings.sampling.validate(&format!("stages.{name}.sampling."))?;
+    Ok(Stage { name: name.clone(), actor, model, settings })
+}
+
+#[cfg(test)]
+mod tests;
