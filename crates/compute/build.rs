@@ -1,5 +1,5 @@
-//! Builds the CUDA shim as a shared library. The program embeds it and opens it on demand, so a CPU worker never
-//! pays for loading libtorch's CUDA half. With a CPU-only libtorch the library is left empty.
+//! Builds the two shims. CUDA's is a shared library that the program embeds and opens on demand, so a CPU worker never
+//! pays for loading libtorch's CUDA half. With a CPU-only libtorch that library is left empty.
 
 #[path = "../../scripts/rpath.rs"]
 mod rpath;
@@ -8,12 +8,9 @@ use std::path::PathBuf;
 
 fn main() {
     rpath::main();
-    println!("cargo:rerun-if-changed=src/cuda/shim.cpp");
+    println!("cargo:rerun-if-changed=src/cpu/shim.cpp\ncargo:rerun-if-changed=src/cuda/shim.cpp");
     let folder = |variable| PathBuf::from(std::env::var_os(variable).expect("cargo and the set-up define it"));
     let (torch, shim) = (folder("LIBTORCH"), folder("OUT_DIR").join("shim.so"));
-    if !torch.join("lib/libtorch_cuda.so").exists() {
-        return std::fs::write(shim, []).expect("OUT_DIR is writable");
-    }
     let cuda = torch.join("../nvidia/cu13");
     let mut build = cc::Build::new();
     build
@@ -23,6 +20,10 @@ fn main() {
         .warnings(false)
         .include(torch.join("include"))
         .include(cuda.join("include"));
+    build.clone().file("src/cpu/shim.cpp").compile("omnistage_shim");
+    if !torch.join("lib/libtorch_cuda.so").exists() {
+        return std::fs::write(shim, []).expect("OUT_DIR is writable");
+    }
     let mut compiler = build.get_compiler().to_command();
     compiler.args(["-shared", "-s", "src/cuda/shim.cpp", "-o"]).arg(shim);
     compiler.arg("-L").arg(torch.join("lib")).arg("-L").arg(cuda.join("lib"));

@@ -49,6 +49,22 @@ impl Conv {
         Self { form: Form::Aten { matrix, bias }, taps: weight.size()[2], dilation }
     }
 
+    /// A transposed convolution, whose weight is `[inputs, outputs, taps]` with taps a multiple of the stride.
+    /// Each row of its output holds `stride` rows side by side: those that the last row it read is the first to reach.
+    pub fn transposed(weight: &Tensor, bias: Option<Tensor>, stride: i64) -> Self {
+        let weight = weight.unflatten(2, [-1, stride]).flip(2).permute([3, 1, 0, 2]).flatten(0, 1);
+        Self::new(&weight, bias.map(|bias| bias.repeat(stride)), 1)
+    }
+
+    /// Takes `[batch, rows, inputs]` to `[batch, rows - reach, outputs]`, and adds `plus`.
+    pub fn forward_batch(&self, x: &Tensor, plus: Option<&Tensor>) -> Tensor {
+        let (batch, rows, _) = x.size3().expect("a batch is [batch, rows, inputs]");
+        // The requests stand end to end, and the outputs that straddle two of them are dropped.
+        let joined = self.forward(&x.flatten(0, 1).contiguous(), Fused { pad: (0, self.reach()), ..Fused::default() });
+        let output = joined.view([batch, rows, -1]).narrow(1, 0, rows - self.reach());
+        plus.map_or_else(|| output.shallow_clone(), |plus| &output + plus)
+    }
+
     /// How many more rows go in than come out.
     pub fn reach(&self) -> i64 {
         (self.taps - 1) * self.dilation

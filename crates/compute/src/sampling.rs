@@ -9,7 +9,7 @@ use crate::graphs::padded;
 use crate::{Inputs, cpu, cuda};
 
 /// The generator for the `index`-th use of a request's seed.
-pub fn seeded_rng(seed: u64, index: u64) -> StdRng {
+fn seeded_rng(seed: u64, index: u64) -> StdRng {
     StdRng::from_seed(bytemuck::cast([seed, index, 0, 0]))
 }
 

@@ -18,10 +18,17 @@ pub struct Checkpoint {
     /// What errors call this checkpoint.
     label: String,
     placement: Placement,
-    /// None makes up every tensor. Otherwise they may be views of `maps`, and never leave without being copied.
-    tensors: Option<BTreeMap<String, Tensor>>,
+    source: Source,
+    /// They may be views of `maps`, and never leave without being copied.
+    tensors: BTreeMap<String, Tensor>,
     maps: Vec<Mmap>,
-    asked: RefCell<BTreeSet<String>>,
+    asked: RefCell<BTreeMap<String, Vec<i64>>>,
+}
+
+enum Source {
+    Stored,
+    Random,
+    Hollow,
 }
 
 #[derive(Deserialize)]
@@ -57,7 +64,8 @@ impl Checkpoint {
         Self {
             label: label.to_string(),
             placement,
-            tensors: Some(tensors),
+            source: Source::Stored,
+            tensors,
             maps: Vec::new(),
             asked: RefCell::default(),
         }
@@ -66,7 +74,17 @@ impl Checkpoint {
     /// Made-up weights, the same in every process.
     pub fn random(placement: Placement) -> Self {
         tch::manual_seed(0);
-        Self { tensors: None, ..Self::from_tensors("random weights", BTreeMap::new(), placement) }
+        Self { source: Source::Random, ..Self::from_tensors("random weights", BTreeMap::new(), placement) }
+    }
+
+    /// Tensors with a shape and no memory. Loading a model of any size from it shows what the model asks for.
+    pub fn hollow() -> Self {
+        Self { source: Source::Hollow, ..Self::from_tensors("hollow weights", BTreeMap::new(), Placement::CPU) }
+    }
+
+    /// The name and shape of every tensor that was asked for.
+    pub fn asked(&self) -> BTreeMap<String, Vec<i64>> {
+        self.asked.borrow().clone()
     }
 
     fn map(&mut self, path: &Path) -> Result<()> {
@@ -87,7 +105,7 @@ impl Checkpoint {
                 unsafe { Tensor::from_blob(view.data().as_ptr(), &[shape.iter().product()], &[1], kind, Device::Cpu) };
             views.push((name.to_owned(), flat.view(&shape[..])));
         }
-        self.tensors.get_or_insert_default().extend(views);
+        self.tensors.extend(views);
         self.maps.push(map);
         Ok(())
     }
@@ -99,7 +117,7 @@ impl Checkpoint {
     /// Fails if the model left a tensor that it `should_use`: the config then describes another architecture.
     pub fn check_all_used(&self, should_use: impl Fn(&str) -> bool) -> Result<()> {
         let asked = self.asked.borrow();
-        match self.tensors.iter().flat_map(BTreeMap::keys).find(|name| should_use(name) && !asked.contains(*name)) {
+        match self.tensors.keys().find(|name| should_use(name) && !asked.contains_key(*name)) {
             Some(name) => bail!("{} has the tensor `{name}`, for which the model has no place", self.label),
             None => Ok(()),
         }
@@ -126,6 +144,11 @@ impl Weights<'_> {
         self.load(name, shape, |_| self.placement().kind())
     }
 
+    /// A tensor that keeps this type under any placement.
+    pub fn get_as(&self, name: &str, shape: &[i64], kind: Kind) -> Result<Tensor> {
+        self.load(name, shape, |_| kind)
+    }
+
     /// A tensor for a [`Linear`](crate::Linear) or a lookup. The CPU kernel widens bf16 as it reads, so there bf16 stays.
     pub fn matrix(&self, name: &str, shape: &[i64]) -> Result<Tensor> {
         let Placement { device, bf16 } = self.placement();
@@ -136,13 +159,14 @@ impl Weights<'_> {
     }
 
     fn load(&self, name: &str, shape: &[i64], kind: impl Fn(Kind) -> Kind) -> Result<Tensor> {
-        let Checkpoint { label, placement, tensors, asked, .. } = self.checkpoint;
+        let Checkpoint { label, placement, source, tensors, asked, .. } = self.checkpoint;
         let name = format!("{}{name}", self.prefix);
-        asked.borrow_mut().insert(name.clone());
-        let Some(tensors) = tensors else {
-            return Ok(made_up(&name, shape, placement.device)?.to_kind(kind(Kind::BFloat16)));
+        asked.borrow_mut().insert(name.clone(), shape.into());
+        let stored = match source {
+            Source::Stored => tensors.get(&name).with_context(|| format!("{label} lacks the tensor `{name}`"))?,
+            Source::Random => return Ok(made_up(&name, shape, placement.device)?.to_kind(kind(Kind::BFloat16))),
+            Source::Hollow => return Ok(crate::cpu::hollow(shape)),
         };
-        let stored = tensors.get(&name).with_context(|| format!("{label} lacks the tensor `{name}`"))?;
         ensure!(
             stored.size() == shape,
             "`{name}` in {label} has the shape {:?}, and should have {shape:?}",
@@ -160,4 +184,18 @@ fn made_up(name: &str, shape: &[i64], device: Device) -> Result<Tensor> {
         _ if name.ends_with("bias") => noise * 0.02,
         _ => noise * 0.02 + 1.0,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Linear;
+
+    #[test]
+    fn a_hollow_checkpoint_lists_what_a_model_too_large_for_memory_asks_for() {
+        let checkpoint = Checkpoint::hollow();
+        Linear::load(&checkpoint.root().at("mlp"), &[("gate", 1 << 22), ("up", 5)], 1 << 20, false).unwrap();
+        let expected = [("mlp.gate.weight".into(), vec![1 << 22, 1 << 20]), ("mlp.up.weight".into(), vec![5, 1 << 20])];
+        assert_eq!(checkpoint.asked(), expected.into());
+    }
 }

@@ -6,6 +6,7 @@ mod pointwise;
 mod pool;
 mod rows;
 mod sampling;
+mod shim;
 mod tile;
 mod vector;
 
@@ -14,6 +15,7 @@ pub use packed::Packed;
 pub use pointwise::{gate, rms_norm};
 pub use pool::start_pool;
 pub use sampling::sample;
+pub use shim::{Noise, hollow};
 pub use vector::LANES;
 #[cfg(test)]
 pub use vector::for_each_cpu_form;

@@ -1,11 +1,8 @@
 //! The talker: text comes in as it is written, and each phrase leaves as chunks of latents.
 
-use std::f64::consts::TAU;
-
 use anyhow::{Result, bail};
-use compute::{Fused, seeded_rng};
+use compute::{Fused, Noise};
 use plane::{CHUNK_OVERHEAD, Ending, Fault, Finish, Input, Intake, Job, Need, Payload, Profile, Work};
-use rand::prelude::*;
 use tch::Tensor;
 
 use super::durations::Durations;
@@ -37,8 +34,7 @@ pub struct Speaking {
     next: Option<Phrase>,
     current: Option<Current>,
     scales: Inference,
-    seed: u64,
-    phrases: u64,
+    noise: Noise,
     max_frames: u64,
     /// The symbols and frames so far.
     ending: Ending,
@@ -73,16 +69,16 @@ impl Talker {
         Ok(self.voice.ids(&self.phonemizer.phonemes(words)?))
     }
 
-    fn prior(&self, ids: &[i64], scales: Inference, random: &mut StdRng) -> Result<Tensor> {
+    fn prior(&self, ids: &[i64], scales: Inference, noise: &mut Noise) -> Result<Tensor> {
         let hidden = self.encoder.forward(ids);
         let frames = self.durations.frames(
             &hidden,
-            &(normal(random, [2, ids.len() as i64]) * scales.noise_w),
+            &(noise.normal(&[2, ids.len() as i64]) * scales.noise_w),
             scales.length_scale,
         )?;
         let symbols: Vec<i64> =
             (0..).zip(frames).flat_map(|(symbol, frames)| std::iter::repeat_n(symbol, frames as usize)).collect();
-        let noise = normal(random, [symbols.len() as i64, CHANNELS]).to(hidden.device());
+        let noise = noise.normal(&[symbols.len() as i64, CHANNELS]).to(hidden.device());
         let (symbols, moments) =
             (Tensor::from_slice(&symbols).to(hidden.device()), self.encoder.prior.forward(&hidden, Fused::default()));
         let (mean, deviation) =
@@ -100,9 +96,8 @@ impl Talker {
             }
             (None, Some(Phrase { words, pause_ms })) => {
                 let ids = self.ids(words)?;
-                let prior = self.prior(&ids, state.scales, &mut seeded_rng(state.seed, state.phrases))?;
+                let prior = self.prior(&ids, state.scales, &mut state.noise)?;
                 let current = Current { prior: Signal::whole(prior), sent: 0, pause_ms: *pause_ms };
-                state.phrases += 1;
                 state.ending.input_tokens += ids.len() as u64;
                 state.next = state.splitter.next_phrase();
                 current
@@ -126,14 +121,6 @@ impl Talker {
     }
 }
 
-/// Box-Muller, on the host, so that a seed gives the same noise on every device.
-fn normal(random: &mut StdRng, shape: [i64; 2]) -> Tensor {
-    let count = shape[0] * shape[1] / 2;
-    let mut uniform = || Tensor::from_slice(&(0..count).map(|_| 1.0 - random.random::<f32>()).collect::<Vec<_>>());
-    let (radius, angle) = ((uniform().log() * -2.0).sqrt(), uniform() * TAU);
-    Tensor::cat(&[&radius * angle.cos(), radius * angle.sin()], 0).view(shape)
-}
-
 impl Speaking {
     /// A temperature scales both of the voice's noises.
     fn new(job: Job, voice: Inference) -> Result<Self, Fault> {
@@ -150,8 +137,7 @@ impl Speaking {
                 length_scale: voice.length_scale / f64::from(speed),
                 noise_w: voice.noise_w * f64::from(temperature),
             },
-            seed: job.sampling.seed.unwrap_or(0) as u64,
-            phrases: 0,
+            noise: Noise::new(job.sampling.seed.unwrap_or(0) as u64),
             max_frames: job.sampling.max_tokens.unwrap_or(u32::MAX).into(),
             ending: Ending::default(),
         };

@@ -61,7 +61,6 @@ impl Block {
 }
 
 struct Stage {
-    /// The transposed convolution, as one of two taps that gives `stride` rows side by side.
     upsample: Conv,
     stride: i64,
     blocks: Vec<Block>,
@@ -104,8 +103,7 @@ impl Vocoder {
             channels /= 2;
             let weight =
                 up.get("weight", &[inputs, channels, 2 * stride])? / if index == 0 { 1.0 } else { BLOCKS as f64 };
-            let weight =
-                weight.view([inputs, channels, 2, stride]).flip(2).permute([3, 1, 0, 2]).reshape([-1, inputs, 2]);
+
             let block = |(number, &(taps, dilations)): (usize, &(i64, &[i64]))| {
                 let weights = weights.at("resblocks").at(BLOCKS * index + number);
                 let branch = |(at, &dilation)| {
@@ -118,7 +116,7 @@ impl Vocoder {
                 };
                 dilations.iter().enumerate().map(branch).collect::<Result<_>>().map(Block)
             };
-            let upsample = Conv::new(&weight, Some(up.get("bias", &[channels])?.repeat(stride)), 1);
+            let upsample = Conv::transposed(&weight, Some(up.get("bias", &[channels])?), stride);
             stages.push(Stage {
                 upsample,
                 stride,
