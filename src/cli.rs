@@ -11,7 +11,7 @@ use crate::bench;
 pub const SECRET_VARIABLE: &str = "OMNISTAGE_SECRET";
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, args_override_self = true)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,

@@ -24,6 +24,7 @@ use cli::{Cli, Command};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    keep_freed_memory();
     let targets = Targets::new().with_targets(["omnistage", "actors", "plane"].map(|target| (target, cli.log)));
     let format =
         tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false).with_ansi(stderr().is_terminal());
@@ -33,6 +34,15 @@ fn main() -> ExitCode {
         eprintln!("error: {error:#}");
     }
     if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// By default glibc hands a large tensor's memory back at once, and the next one pays a page fault for every 4 KiB.
+fn keep_freed_memory() {
+    // SAFETY: these are two plain settings, made before any other thread of ours exists.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
 }
 
 fn execute(command: Command) -> Result<()> {

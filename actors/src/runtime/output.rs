@@ -169,7 +169,7 @@ mod tests {
     fn what_was_published_is_released_while_its_handle_lives() {
         let (queue, tensor) = (queue(1), Arc::new([0u8; 16]));
         let owned = tensor.clone();
-        let handle = queue.submit(move || Ok(anyhow::ensure!(owned.len() == 16))).unwrap();
+        let handle = queue.submit(move || owned.first().map(drop).ok_or_else(|| anyhow::anyhow!("empty"))).unwrap();
         assert_eq!((handle.resolve(), Arc::strong_count(&tensor)), (Ok(()), 1));
     }
 

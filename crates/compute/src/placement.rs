@@ -29,7 +29,7 @@ impl Placement {
     /// Makes this thread a device thread: no gradients, its own CUDA stream, and the process's one CPU pool.
     /// The first call sizes that pool.
     pub fn claim_thread(self, cpu_threads: usize) -> Result<()> {
-        std::mem::forget(tch::no_grad_guard());
+        cpu::enter_inference_mode();
         // OpenMP's barriers stall whenever another worker holds a core, so ATen stays on the calling thread.
         tch::set_num_threads(1);
         match self.device {

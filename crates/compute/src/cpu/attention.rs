@@ -7,8 +7,9 @@ use tch::Tensor;
 
 use super::pointwise::{exp, normalize, peak, sum};
 use super::pool::parallel;
-use super::rows::{Rows, new_matrix};
-use super::tile::{Product, multiply};
+use super::rows::Rows;
+use super::shim::new_matrix;
+use super::tile::{Product, Strided, multiply};
 use super::vector::{Kernel, LANES, Vector, dispatch, vectorized};
 use crate::BLOCK;
 use crate::attention::Mixing;
@@ -44,8 +45,7 @@ struct Task<'a> {
 pub fn attend(mixing: &Mixing) -> Tensor {
     let Mixing { heads, qkv, head_norms, rotation, layout, cache } = *mixing;
     let output = new_matrix(layout.rows(), (heads.query * heads.dim) as usize);
-    let [keys, values] =
-        [&cache.keys.transpose(2, 3), &cache.values].map(|cache| cache.view([-1, BLOCK as i64 * heads.dim]));
+    let [keys, values] = [&cache.keys, &cache.values].map(|cache| Rows::pages(cache, BLOCK * heads.dim as usize));
     let job = Job {
         group: (heads.query / heads.kv) as usize,
         kv_heads: heads.kv as usize,
@@ -55,8 +55,8 @@ pub fn attend(mixing: &Mixing) -> Tensor {
             .map(|norms| norms.each_ref().map(|norm| (Rows::of(&norm.weight).row(0), norm.epsilon as f32))),
         cos: Rows::of(&rotation.cos),
         sin: Rows::of(&rotation.sin),
-        keys: Rows::of(&keys),
-        values: Rows::of(&values),
+        keys,
+        values,
         output: Rows::of(&output),
     };
     let mut tasks = Vec::new();
@@ -158,7 +158,14 @@ impl Kernel for (&Task<'_>, &mut Vec<f32>) {
             }
             *total = sum(scores);
         }
-        multiply::<V>(&Mixed { task, shares: scores, totals, width }, rows, 0..dim / LANES);
+        let mixed = queries;
+        multiply::<V>(&Mixed { task, shares: scores, mixed: mixed.as_mut_ptr(), width }, rows, 0..dim / LANES);
+        for (row, (mixed, total)) in mixed.chunks_exact(dim).zip(totals).enumerate() {
+            let first = (task.head * group + row % group) * dim;
+            // SAFETY: each row and head of the output belongs to one task.
+            let output = unsafe { task.job.output.part_mut(task.first_row + row / group, first..first + dim) };
+            output.iter_mut().zip(mixed).for_each(|(output, sum)| *output = sum / *total);
+        }
     }
 }
 
@@ -169,7 +176,7 @@ struct Scores<'a> {
     width: usize,
 }
 
-// SAFETY: a row is one query, and a panel is a whole page of keys.
+// SAFETY: a row is one query, and a panel is a whole page of keys, and the scratch has `width` scores for each row.
 unsafe impl Product for Scores<'_> {
     type Weight = f32;
 
@@ -184,30 +191,30 @@ unsafe impl Product for Scores<'_> {
     }
 
     #[inline(always)]
-    fn left(&self, _: usize) -> (*const f32, usize) {
+    fn left(&self, _: usize) -> Strided<f32> {
         (self.queries.as_ptr(), self.task.job.dim)
     }
 
     #[inline(always)]
-    fn right(&self, _: usize, block: usize) -> (*const f32, usize) {
+    fn right(&self, _: usize, block: usize) -> Strided<f32> {
         (self.task.job.keys.row(self.task.page(block)).as_ptr(), LANES)
     }
 
     #[inline(always)]
-    fn finish(&self, row: usize, block: usize, sums: [f32; LANES]) {
-        // SAFETY: the scratch has `width` scores for each row.
-        unsafe { self.scores.add(row * self.width + block * BLOCK).cast::<[f32; LANES]>().write(sums) };
+    fn output(&self) -> (*mut f32, usize) {
+        (self.scores, self.width)
     }
 }
 
 struct Mixed<'a> {
     task: &'a Task<'a>,
     shares: &'a [f32],
-    totals: &'a [f32],
+    mixed: *mut f32,
     width: usize,
 }
 
 // SAFETY: a segment is at most a block of shares, and a panel is LANES columns of a page of values.
+// The output has a head for each row.
 unsafe impl Product for Mixed<'_> {
     type Weight = f32;
 
@@ -223,21 +230,17 @@ unsafe impl Product for Mixed<'_> {
     }
 
     #[inline(always)]
-    fn left(&self, block: usize) -> (*const f32, usize) {
+    fn left(&self, block: usize) -> Strided<f32> {
         (self.shares.as_ptr().wrapping_add(block * BLOCK), self.width)
     }
 
     #[inline(always)]
-    fn right(&self, block: usize, panel: usize) -> (*const f32, usize) {
+    fn right(&self, block: usize, panel: usize) -> Strided<f32> {
         (self.task.job.values.row(self.task.page(block)).as_ptr().wrapping_add(panel * LANES), self.task.job.dim)
     }
 
     #[inline(always)]
-    fn finish(&self, row: usize, panel: usize, sums: [f32; LANES]) {
-        let Task { job, first_row, head, .. } = *self.task;
-        let first = (head * job.group + row % job.group) * job.dim + panel * LANES;
-        // SAFETY: each row and head of the output belongs to one task.
-        let output = unsafe { job.output.part_mut(first_row + row / job.group, first..first + LANES) };
-        output.iter_mut().zip(sums).for_each(|(output, sum)| *output = sum / self.totals[row]);
+    fn output(&self) -> (*mut f32, usize) {
+        (self.mixed, self.task.job.dim)
     }
 }

@@ -15,7 +15,7 @@ pub use packed::Packed;
 pub use pointwise::{gate, rms_norm};
 pub use pool::start_pool;
 pub use sampling::sample;
-pub use shim::{Noise, hollow};
+pub use shim::{Noise, enter_inference_mode, hollow};
 pub use vector::LANES;
 #[cfg(test)]
 pub use vector::for_each_cpu_form;

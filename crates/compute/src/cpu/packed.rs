@@ -9,8 +9,9 @@ use memmap2::{Advice, MmapMut, MmapRaw};
 use tch::{Device, Kind, Tensor};
 
 use super::pool::parallel;
-use super::rows::{Rows, new_matrix};
-use super::tile::{Product, Weight, multiply};
+use super::rows::Rows;
+use super::shim::new_matrix;
+use super::tile::{Product, Strided, Weight, multiply};
 use super::vector::{Kernel, LANES, Vector, dispatch};
 use crate::Fused;
 
@@ -19,16 +20,20 @@ const PANELS_PER_TASK: usize = 4;
 const PRODUCTS_PER_TASK: usize = 1_500_000;
 
 /// `[panel, tap, input, LANES]` in f32, or `[panel, tap, input / 2, LANES]` in pairs of bf16.
-pub struct Packed {
+struct Matrix {
     slab: Arc<MmapRaw>,
     offset: usize,
     paired: bool,
-    /// Padded to whole panels.
-    bias: Vec<f32>,
     inputs: usize,
-    outputs: usize,
     taps: usize,
     dilation: usize,
+}
+
+pub struct Packed {
+    matrix: Matrix,
+    /// Padded to whole panels, as the matrix is.
+    bias: Option<Tensor>,
+    outputs: usize,
 }
 
 /// Decoding streams every weight once a token, so they share huge pages, in the order that they were loaded.
@@ -64,31 +69,29 @@ impl Packed {
         unsafe { Tensor::from_blob(slab.as_ptr().add(offset), &[panels.numel() as i64], &[1], Kind::Int, Device::Cpu) }
             .view_as(&panels)
             .copy_(&panels);
-        let mut bias = bias.map_or_else(Vec::new, |bias| Vec::try_from(bias).expect("a bias is a vector"));
-        bias.resize(outputs.next_multiple_of(LANES), 0.0);
-        Self { slab, offset, paired, bias, inputs, outputs, taps, dilation }
-    }
-
-    fn reach(&self) -> usize {
-        (self.taps - 1) * self.dilation
+        let bias = bias.map(|bias| bias.to_kind(Kind::Float).constant_pad_nd([0, padding]));
+        Self { matrix: Matrix { slab, offset, paired, inputs, taps, dilation }, bias, outputs }
     }
 
     pub fn convolve(&self, x: &Tensor, fused: Fused) -> Tensor {
-        let (x, before) = (Rows::of(x), fused.pad.0 as usize);
-        let rows = (x.count + before + fused.pad.1 as usize).checked_sub(self.reach()).expect("the input is too short");
-        let plus: Vec<_> = fused.plus.iter().map(|term| Rows::of(term)).collect();
-        let fits = x.width == self.inputs && plus.iter().all(|term| (term.count, term.width) == (rows, self.outputs));
+        let Matrix { inputs, taps, dilation, .. } = self.matrix;
+        let (x, before, reach) = (Rows::of(x), fused.pad.0 as usize, (taps - 1) * dilation);
+        let rows = (x.count + before + fused.pad.1 as usize).checked_sub(reach).expect("the input is too short");
+        let plus = fused.plus.iter().map(|term| Rows::of(term));
+        let fits = x.width == inputs && plus.clone().all(|term| (term.count, term.width) == (rows, self.outputs));
         assert!(fits, "a convolution's operands do not fit");
-        let output = new_matrix(rows, self.outputs);
-        let job = Job { packed: self, x, before, leak: fused.leak, plus: &plus, output: Rows::of(&output) };
+        // Tiles read and write whole panels, so a ragged output is trimmed, and gets its terms, afterwards.
+        let (panels, ragged) = (self.outputs.div_ceil(LANES), !self.outputs.is_multiple_of(LANES));
+        let bias = self.bias.iter().map(|bias| Rows::of(bias).repeated());
+        let (output, terms) = (new_matrix(rows, panels * LANES), bias.chain(plus.filter(|_| !ragged)).collect());
+        let job = Job { matrix: &self.matrix, x, before, reach, leak: fused.leak, terms, output: Rows::of(&output) };
 
-        let panels = self.bias.len() / LANES;
-        let per_row = self.taps * self.inputs * LANES * panels.min(PANELS_PER_TASK);
+        let per_row = taps * inputs * LANES * panels.min(PANELS_PER_TASK);
         let blocks = rows.div_ceil((PRODUCTS_PER_TASK / per_row).max(36));
         let (height, groups) = (rows.div_ceil(blocks.max(1)).next_multiple_of(6), panels.div_ceil(PANELS_PER_TASK));
         let blocks = rows.div_ceil(height.max(1));
         // Neighbouring tasks share whichever operand is larger, so that it stays in one core's cache.
-        let weights_are_larger = self.taps * self.outputs > rows;
+        let weights_are_larger = taps * self.outputs > rows;
         parallel(blocks * groups, |task| {
             let (block, group) =
                 if weights_are_larger { (task % blocks, task / blocks) } else { (task / groups, task % groups) };
@@ -97,17 +100,23 @@ impl Packed {
             thread_local!(static SCRATCH: RefCell<Vec<f32>> = RefCell::default());
             SCRATCH.with_borrow_mut(|scratch| dispatch(Task { job: &job, rows, panels, scratch }));
         });
-        output
+        match ragged {
+            true => {
+                fused.plus.iter().fold(output.narrow(1, 0, self.outputs as i64).contiguous(), |sum, &term| sum + term)
+            }
+            false => output,
+        }
     }
 }
 
 struct Job<'a> {
-    packed: &'a Packed,
+    matrix: &'a Matrix,
     x: Rows<'a>,
     /// Rows of zeros before `x`.
     before: usize,
+    reach: usize,
     leak: Option<f32>,
-    plus: &'a [Rows<'a>],
+    terms: Vec<Rows<'a>>,
     output: Rows<'a>,
 }
 
@@ -122,8 +131,8 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<V: Vector>(self) {
         let Self { job, rows, panels, scratch } = self;
-        let Job { packed, x, before, leak, .. } = *job;
-        let read = rows.start..rows.end + packed.reach();
+        let Job { matrix, x, before, reach, leak, .. } = *job;
+        let read = rows.start..rows.end + reach;
         let left = if leak.is_none() && read.start >= before && read.end <= before + x.count {
             (x.row(read.start - before).as_ptr(), x.stride)
         } else {
@@ -140,7 +149,7 @@ impl Kernel for Task<'_> {
             }
             (scratch.as_ptr(), x.width)
         };
-        match packed.paired {
+        match matrix.paired {
             true => multiply::<V>(
                 &Taps::<u32> { job, left, first_row: rows.start, weight: PhantomData },
                 rows.len(),
@@ -157,8 +166,8 @@ impl Kernel for Task<'_> {
 
 struct Taps<'a, W> {
     job: &'a Job<'a>,
-    /// The task's padded input rows, and their stride.
-    left: (*const f32, usize),
+    /// The task's padded input rows.
+    left: Strided<f32>,
     first_row: usize,
     weight: PhantomData<W>,
 }
@@ -166,7 +175,7 @@ struct Taps<'a, W> {
 impl<W: Weight> Taps<'_, W> {
     #[inline(always)]
     fn tap_elements(&self) -> usize {
-        self.job.packed.inputs / W::DEPTH * LANES
+        self.job.matrix.inputs / W::DEPTH * LANES
     }
 }
 
@@ -176,22 +185,22 @@ unsafe impl<W: Weight> Product for Taps<'_, W> {
 
     #[inline(always)]
     fn segments(&self) -> usize {
-        self.job.packed.taps
+        self.job.matrix.taps
     }
 
     #[inline(always)]
     fn depth(&self, _: usize) -> usize {
-        self.job.packed.inputs
+        self.job.matrix.inputs
     }
 
     #[inline(always)]
-    fn left(&self, tap: usize) -> (*const f32, usize) {
-        (self.left.0.wrapping_add(tap * self.job.packed.dilation * self.left.1), self.left.1)
+    fn left(&self, tap: usize) -> Strided<f32> {
+        (self.left.0.wrapping_add(tap * self.job.matrix.dilation * self.left.1), self.left.1)
     }
 
     #[inline(always)]
-    fn right(&self, tap: usize, panel: usize) -> (*const W, usize) {
-        let Packed { slab, offset, taps, .. } = self.job.packed;
+    fn right(&self, tap: usize, panel: usize) -> Strided<W> {
+        let Matrix { slab, offset, taps, .. } = self.job.matrix;
         (
             slab.as_ptr().wrapping_add(*offset).cast::<W>().wrapping_add((panel * taps + tap) * self.tap_elements()),
             LANES,
@@ -200,34 +209,23 @@ unsafe impl<W: Weight> Product for Taps<'_, W> {
 
     #[inline(always)]
     fn lookahead(&self, panels: usize) -> usize {
-        panels * self.job.packed.taps * self.tap_elements()
+        panels * self.job.matrix.taps * self.tap_elements()
     }
 
     #[inline(always)]
-    fn finish(&self, row: usize, panel: usize, sums: [f32; LANES]) {
-        let (row, first) = (self.first_row + row, panel * LANES);
-        match self.job.packed.outputs - first {
-            LANES.. => self.job.store(row, first, sums, LANES),
-            width => self.job.store_part(row, first, sums, width),
-        }
+    fn output(&self) -> (*mut f32, usize) {
+        let Rows { start, stride, .. } = self.job.output;
+        (start.wrapping_add(self.first_row * stride), stride)
     }
-}
 
-impl Job<'_> {
-    /// With a constant `width` this is a few vector instructions.
     #[inline(always)]
-    fn store(&self, row: usize, first: usize, mut sums: [f32; LANES], width: usize) {
-        let columns = first..first + width;
-        sums.iter_mut().zip(&self.packed.bias[columns.clone()]).for_each(|(sum, bias)| *sum += bias);
-        for term in self.plus {
-            sums.iter_mut().zip(&term.row(row)[columns.clone()]).for_each(|(sum, term)| *sum += term);
-        }
-        // SAFETY: each row and panel belongs to one task.
-        unsafe { self.output.part_mut(row, columns) }.copy_from_slice(&sums[..width]);
+    fn terms(&self) -> usize {
+        self.job.terms.len()
     }
 
-    #[inline(never)]
-    fn store_part(&self, row: usize, first: usize, sums: [f32; LANES], width: usize) {
-        self.store(row, first, sums, width);
+    #[inline(always)]
+    fn term(&self, index: usize) -> Strided<f32> {
+        let Rows { start, stride, .. } = self.job.terms[index];
+        (start.wrapping_add(self.first_row * stride), stride)
     }
 }

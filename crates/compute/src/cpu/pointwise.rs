@@ -3,7 +3,8 @@
 use tch::Tensor;
 
 use super::pool::parallel;
-use super::rows::{Rows, new_matrix};
+use super::rows::Rows;
+use super::shim::new_matrix;
 use super::vector::{LANES, vectorized};
 use crate::{Gate, RmsNorm};
 

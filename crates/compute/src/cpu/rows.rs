@@ -3,7 +3,9 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use tch::{Device, Kind, Tensor};
+use tch::Tensor;
+
+use super::shim::describe;
 
 /// A tensor's rows, each contiguous. A vector is one row.
 #[derive(Clone, Copy)]
@@ -20,14 +22,26 @@ unsafe impl Sync for Rows<'_> {}
 
 impl<'a> Rows<'a> {
     pub fn of(tensor: &'a Tensor) -> Self {
-        assert!(tensor.kind() == Kind::Float && tensor.device() == Device::Cpu, "CPU kernels take f32 on the CPU");
-        let (count, width, stride) = match (&tensor.size()[..], &tensor.stride()[..]) {
+        let (start, sizes, strides, _) = describe(tensor);
+        let (count, width, stride) = match (sizes, strides) {
             (&[width], &[step]) if step == 1 || width == 1 => (1, width, width),
             (&[count, width], &[stride, step]) if step == 1 || width == 1 || count == 0 => (count, width, stride),
             (shape, strides) => panic!("CPU kernels take contiguous rows, not {shape:?} with strides {strides:?}"),
         };
         let [count, width, stride] = [count, width, stride].map(|size| size as usize);
-        Self { start: tensor.data_ptr().cast(), count, width, stride, tensor: PhantomData }
+        Self { start, count, width, stride, tensor: PhantomData }
+    }
+
+    /// A dense tensor's memory, cut into rows of `width`.
+    pub fn pages(tensor: &'a Tensor, width: usize) -> Self {
+        let (start, sizes, _, dense) = describe(tensor);
+        assert!(dense, "pages lie end to end");
+        Self { start, count: sizes.iter().product::<i64>() as usize / width, width, stride: width, tensor: PhantomData }
+    }
+
+    /// The first row, in every row's place.
+    pub fn repeated(self) -> Self {
+        Self { stride: 0, ..self }
     }
 
     #[inline(always)]
@@ -45,8 +59,4 @@ impl<'a> Rows<'a> {
         // SAFETY: the part lies in the tensor, and the caller has it alone.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.stride + columns.start), columns.len()) }
     }
-}
-
-pub fn new_matrix(rows: usize, width: usize) -> Tensor {
-    Tensor::empty([rows as i64, width as i64], (Kind::Float, Device::Cpu))
 }

@@ -1,12 +1,37 @@
 // The parts of libtorch's CPU half that tch does not bind. None of these throws for the arguments that shim.rs passes.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+
+// A kernel runs for microseconds, so it cannot afford a call through tch for each of these.
+struct Description {
+  void *data;
+  const int64_t *sizes, *strides;
+  size_t rank;
+  bool dense;
+};
 
 extern "C" {
 
 at::Generator *omnistage_generator_new(uint64_t seed) { return new at::Generator(at::detail::createCPUGenerator(seed)); }
 void omnistage_generator_free(at::Generator *generator) { delete generator; }
 void omnistage_fill_normal(at::Generator *generator, at::Tensor *tensor) { tensor->normal_(0, 1, *generator); }
+
+void omnistage_enter_inference_mode() { static thread_local c10::InferenceMode mode; }
+
+// `data` is null unless the tensor is f32 on the CPU.
+Description omnistage_describe(const at::Tensor *tensor) {
+  void *data = tensor->is_cpu() && tensor->scalar_type() == at::kFloat ? tensor->data_ptr() : nullptr;
+  return {data, tensor->sizes().data(), tensor->strides().data(), size_t(tensor->dim()), tensor->is_non_overlapping_and_dense()};
+}
+
+// Null if there is no memory.
+at::Tensor *omnistage_new_matrix(int64_t rows, int64_t width) try {
+  return new at::Tensor(at::detail::empty_cpu({rows, width}, at::kFloat));
+} catch (const std::exception &) {
+  return nullptr;
+}
 
 at::Tensor *omnistage_hollow(const int64_t *shape, size_t rank) {
   return new at::Tensor(at::empty(at::IntArrayRef(shape, rank), at::kMeta));

@@ -4,11 +4,47 @@ use std::ffi::c_void;
 
 use tch::{Device, Kind, Tensor};
 
+#[repr(C)]
+struct Description {
+    data: *mut f32,
+    sizes: *const i64,
+    strides: *const i64,
+    rank: usize,
+    dense: bool,
+}
+
 unsafe extern "C" {
+    safe fn omnistage_enter_inference_mode();
+    fn omnistage_describe(tensor: *const c_void) -> Description;
+    safe fn omnistage_new_matrix(rows: i64, width: i64) -> *mut c_void;
     fn omnistage_generator_new(seed: u64) -> *mut c_void;
     fn omnistage_generator_free(generator: *mut c_void);
     fn omnistage_fill_normal(generator: *mut c_void, tensor: *mut c_void);
     fn omnistage_hollow(shape: *const i64, rank: usize) -> *mut c_void;
+}
+
+/// For the rest of this thread's life, libtorch keeps no records for gradients.
+pub fn enter_inference_mode() {
+    omnistage_enter_inference_mode();
+}
+
+/// An f32 CPU tensor's data, sizes and strides, and whether its values fill one stretch of memory.
+pub fn describe(tensor: &Tensor) -> (*mut f32, &[i64], &[i64], bool) {
+    // SAFETY: tch's handle points to an `at::Tensor`, which owns the sizes and strides.
+    let (data, sizes, strides, dense) = unsafe {
+        let Description { data, sizes, strides, rank, dense } = omnistage_describe(tensor.as_ptr().cast());
+        (data, std::slice::from_raw_parts(sizes, rank), std::slice::from_raw_parts(strides, rank), dense)
+    };
+    assert!(!data.is_null() || sizes.contains(&0), "CPU kernels take f32 on the CPU");
+    (data, sizes, strides, dense)
+}
+
+/// f32, with arbitrary values.
+pub fn new_matrix(rows: usize, width: usize) -> Tensor {
+    let matrix = omnistage_new_matrix(rows as i64, width as i64);
+    assert!(!matrix.is_null(), "there is no memory for {rows} rows of {width}");
+    // SAFETY: tch takes over the new `at::Tensor`.
+    unsafe { Tensor::from_ptr(matrix.cast()) }
 }
 
 /// A request's own noise, with the values of `torch.randn` on a seeded CPU generator.

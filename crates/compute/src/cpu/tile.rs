@@ -5,21 +5,27 @@
 
 use std::ops::Range;
 
-use super::vector::{LANES, Vector};
+use super::vector::{LANES, Pairs, Vector};
+
+/// Where a matrix starts, and the elements from one of its rows to the next.
+pub type Strided<T> = (*const T, usize);
 
 /// An element of the right operand.
 pub trait Weight: Copy {
     /// The steps in depth that one element holds.
     const DEPTH: usize;
+    /// [`LANES`] elements.
+    type Lanes;
 
-    fn load<V: Vector>(lanes: &[Self; LANES], step: usize) -> V;
+    fn load<V: Vector>(lanes: &Self::Lanes, step: usize) -> V;
 }
 
 impl Weight for f32 {
     const DEPTH: usize = 1;
+    type Lanes = [f32; LANES];
 
     #[inline(always)]
-    fn load<V: Vector>(lanes: &[Self; LANES], _: usize) -> V {
+    fn load<V: Vector>(lanes: &Self::Lanes, _: usize) -> V {
         V::load(lanes)
     }
 }
@@ -27,9 +33,10 @@ impl Weight for f32 {
 /// Two bf16 values, of neighbouring depths.
 impl Weight for u32 {
     const DEPTH: usize = 2;
+    type Lanes = Pairs;
 
     #[inline(always)]
-    fn load<V: Vector>(lanes: &[Self; LANES], step: usize) -> V {
+    fn load<V: Vector>(lanes: &Self::Lanes, step: usize) -> V {
         V::widen(lanes, step == 1)
     }
 }
@@ -37,21 +44,30 @@ impl Weight for u32 {
 /// A sum of products, each over one segment of the depth: a convolution's tap, or a block of the cache.
 ///
 /// # Safety
-/// For every row and panel passed to [`multiply`], the pointers and strides must describe readable memory.
+/// For every row and panel passed to [`multiply`], the pointers and strides must describe readable memory,
+/// and for the output memory that nothing else touches.
 pub unsafe trait Product {
     type Weight: Weight;
 
     fn segments(&self) -> usize;
     fn depth(&self, segment: usize) -> usize;
-    /// The segment's part of the first row, and the distance between rows.
-    fn left(&self, segment: usize) -> (*const f32, usize);
-    /// The segment's part of a panel, and the distance between its elements in depth.
-    fn right(&self, segment: usize, panel: usize) -> (*const Self::Weight, usize);
+    fn left(&self, segment: usize) -> Strided<f32>;
+    fn right(&self, segment: usize, panel: usize) -> Strided<Self::Weight>;
+    fn output(&self) -> (*mut f32, usize);
+
+    /// How many matrices are added to the product.
+    fn terms(&self) -> usize {
+        0
+    }
+
+    fn term(&self, _index: usize) -> Strided<f32> {
+        (std::ptr::null(), 0)
+    }
+
     /// How far ahead of the right operand to prefetch, in elements, while working on this many panels.
     fn lookahead(&self, _panels: usize) -> usize {
         0
     }
-    fn finish(&self, row: usize, panel: usize, sums: [f32; LANES]);
 }
 
 #[inline(always)]
@@ -94,7 +110,9 @@ fn any_height<V: Vector, const WIDTH: usize>(product: &impl Product, row: usize,
     }
 }
 
+/// Loops here count by index: the compiler unrolls those into registers, but keeps an iterator's array in memory.
 #[inline(always)]
+#[expect(clippy::needless_range_loop)]
 fn tile<V: Vector, P: Product, const HEIGHT: usize, const WIDTH: usize>(
     product: &P,
     first_row: usize,
@@ -104,30 +122,64 @@ fn tile<V: Vector, P: Product, const HEIGHT: usize, const WIDTH: usize>(
     let lookahead = product.lookahead(WIDTH);
     for segment in 0..product.segments() {
         let (left, row_stride) = product.left(segment);
-        let rows: [_; HEIGHT] = std::array::from_fn(|row| left.wrapping_add((first_row + row) * row_stride));
+        let left = (left.wrapping_add(first_row * row_stride), row_stride);
         let panels: [_; WIDTH] = std::array::from_fn(|panel| product.right(segment, first_panel + panel));
-        for element in 0..product.depth(segment) / P::Weight::DEPTH {
-            let elements = panels.map(|(panel, stride)| panel.wrapping_add(element * stride));
-            elements.iter().for_each(|element| prefetch(element.wrapping_add(lookahead)));
-            for step in 0..P::Weight::DEPTH {
-                let mut weights = [V::splat(0.0); WIDTH];
-                for (weight, element) in weights.iter_mut().zip(elements) {
-                    // SAFETY: the product vouches for its panels.
-                    *weight = P::Weight::load(unsafe { &*element.cast() }, step);
-                }
-                for (sums, row) in sums.iter_mut().zip(rows) {
-                    // SAFETY: the product vouches for its rows.
-                    let value = V::splat(unsafe { *row.add(element * P::Weight::DEPTH + step) });
-                    for (sum, weight) in sums.iter_mut().zip(weights) {
-                        *sum = value.mul_add(weight, *sum);
-                    }
-                }
+        let elements = product.depth(segment) / P::Weight::DEPTH;
+        for pair in 0..elements / 2 {
+            accumulate(&mut sums, left, &panels, 2 * pair, lookahead);
+            accumulate(&mut sums, left, &panels, 2 * pair + 1, lookahead);
+        }
+        if elements % 2 == 1 {
+            accumulate(&mut sums, left, &panels, elements - 1, lookahead);
+        }
+    }
+    for term in 0..product.terms() {
+        let (start, stride) = product.term(term);
+        for row in 0..HEIGHT {
+            for panel in 0..WIDTH {
+                // SAFETY: the product vouches for its terms.
+                let values = unsafe { &*start.add((first_row + row) * stride + (first_panel + panel) * LANES).cast() };
+                sums[row][panel] = sums[row][panel].add(V::load(values));
             }
         }
     }
-    for (row, sums) in sums.into_iter().enumerate() {
-        for (panel, sum) in sums.into_iter().enumerate() {
-            product.finish(first_row + row, first_panel + panel, sum.lanes());
+    let (start, stride) = product.output();
+    for row in 0..HEIGHT {
+        for panel in 0..WIDTH {
+            // SAFETY: the product vouches for its output.
+            sums[row][panel]
+                .store(unsafe { &mut *start.add((first_row + row) * stride + (first_panel + panel) * LANES).cast() });
+        }
+    }
+}
+
+/// Adds one element of depth to a tile.
+#[inline(always)]
+#[expect(clippy::needless_range_loop)]
+fn accumulate<V: Vector, W: Weight, const HEIGHT: usize, const WIDTH: usize>(
+    sums: &mut [[V; WIDTH]; HEIGHT],
+    (left, row_stride): Strided<f32>,
+    panels: &[Strided<W>; WIDTH],
+    element: usize,
+    lookahead: usize,
+) {
+    for step in 0..W::DEPTH {
+        let mut weights = [V::splat(0.0); WIDTH];
+        for panel in 0..WIDTH {
+            let at = panels[panel].0.wrapping_add(element * panels[panel].1);
+            // One row keeps several panels in flight, which is all that memory can give.
+            if step == 0 && HEIGHT > 1 {
+                prefetch(at.wrapping_add(lookahead));
+            }
+            // SAFETY: the product vouches for its panels.
+            weights[panel] = W::load(unsafe { &*at.cast() }, step);
+        }
+        for row in 0..HEIGHT {
+            // SAFETY: the product vouches for its rows.
+            let value = V::splat(unsafe { *left.add(row * row_stride + element * W::DEPTH + step) });
+            for panel in 0..WIDTH {
+                sums[row][panel] = value.mul_add(weights[panel], sums[row][panel]);
+            }
         }
     }
 }
@@ -137,6 +189,6 @@ fn prefetch<T>(_address: *const T) {
     // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T1);
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
     }
 }

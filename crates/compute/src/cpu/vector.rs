@@ -2,6 +2,10 @@
 
 pub const LANES: usize = 16;
 
+/// Two bf16 values in each lane.
+#[repr(C, align(64))]
+pub struct Pairs([u32; LANES]);
+
 pub trait Vector: Copy {
     /// How many of these fit in registers beside their operands.
     const SUMS: usize;
@@ -9,9 +13,14 @@ pub trait Vector: Copy {
     fn splat(value: f32) -> Self;
     fn load(values: &[f32; LANES]) -> Self;
     /// Widens the low or the high bf16 of each pair.
-    fn widen(pairs: &[u32; LANES], high: bool) -> Self;
-    fn lanes(self) -> [f32; LANES];
+    fn widen(pairs: &Pairs, high: bool) -> Self;
+    fn store(self, values: &mut [f32; LANES]);
     fn mul_add(self, factor: Self, sum: Self) -> Self;
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        self.mul_add(Self::splat(1.0), other)
+    }
 }
 
 /// Code that is compiled once for each instruction set. Mark `run`, and all that it calls, `#[inline(always)]`.
@@ -103,13 +112,13 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn widen(pairs: &[u32; LANES], high: bool) -> Self {
-        Self(pairs.map(|pair| f32::from_bits(if high { pair & 0xffff_0000 } else { pair << 16 })))
+    fn widen(pairs: &Pairs, high: bool) -> Self {
+        Self(pairs.0.map(|pair| f32::from_bits(if high { pair & 0xffff_0000 } else { pair << 16 })))
     }
 
     #[inline(always)]
-    fn lanes(self) -> [f32; LANES] {
-        self.0
+    fn store(self, values: &mut [f32; LANES]) {
+        *values = self.0;
     }
 
     #[inline(always)]
@@ -122,9 +131,8 @@ impl Vector for Portable {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
-    use std::mem::transmute;
 
-    use super::{Kernel, LANES, Vector};
+    use super::{Kernel, LANES, Pairs, Vector};
 
     #[target_feature(enable = "avx2,fma")]
     pub fn on_avx2(kernel: impl Kernel) {
@@ -155,11 +163,12 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn widen(pairs: &[u32; LANES], high: bool) -> Self {
-            // SAFETY: both halves lie in `pairs`.
+        fn widen(pairs: &Pairs, high: bool) -> Self {
+            // Volatile, or the compiler keeps the pairs in registers for their second use, and spills sums instead.
+            // SAFETY: both halves lie in `pairs`, which is aligned.
             unsafe {
-                let (a, b) =
-                    (_mm256_loadu_si256(pairs.as_ptr().cast()), _mm256_loadu_si256(pairs.as_ptr().add(8).cast()));
+                let halves = std::ptr::from_ref(pairs).cast::<__m256i>();
+                let (a, b) = (halves.read_volatile(), halves.add(1).read_volatile());
                 let mask = _mm256_set1_epi32(-1 << 16);
                 let (a, b) = match high {
                     true => (_mm256_and_si256(a, mask), _mm256_and_si256(b, mask)),
@@ -170,9 +179,12 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn lanes(self) -> [f32; LANES] {
-            // SAFETY: both types are sixteen f32s.
-            unsafe { transmute(self.0) }
+        fn store(self, values: &mut [f32; LANES]) {
+            // SAFETY: both halves lie in `values`.
+            unsafe {
+                _mm256_storeu_ps(values.as_mut_ptr(), self.0[0]);
+                _mm256_storeu_ps(values.as_mut_ptr().add(8), self.0[1]);
+            }
         }
 
         #[inline(always)]
@@ -203,10 +215,10 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn widen(pairs: &[u32; LANES], high: bool) -> Self {
+        fn widen(pairs: &Pairs, high: bool) -> Self {
             // SAFETY: `pairs` has a whole vector.
             unsafe {
-                let pairs = _mm512_loadu_si512(pairs.as_ptr().cast());
+                let pairs = _mm512_loadu_si512(pairs.0.as_ptr().cast());
                 let wide = if high {
                     _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16))
                 } else {
@@ -217,9 +229,9 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn lanes(self) -> [f32; LANES] {
-            // SAFETY: both types are sixteen f32s.
-            unsafe { transmute(self.0) }
+        fn store(self, values: &mut [f32; LANES]) {
+            // SAFETY: `values` has a whole vector.
+            unsafe { _mm512_storeu_ps(values.as_mut_ptr(), self.0) }
         }
 
         #[inline(always)]

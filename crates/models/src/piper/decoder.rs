@@ -16,7 +16,7 @@ const MAX_PAUSE_MS: u32 = 1000;
 const WINDOW_SECONDS: u64 = 6;
 
 pub struct Decoder {
-    vocoder: Vocoder,
+    pub(super) vocoder: Vocoder,
     rate: u32,
     placement: Placement,
 }

@@ -9,6 +9,8 @@ mod flow;
 mod onnx;
 mod signal;
 mod talker;
+#[cfg(test)]
+mod tests;
 mod text;
 mod vocoder;
 mod voice;

@@ -64,11 +64,6 @@ impl Talker {
         Ok(talker)
     }
 
-    /// The symbols that the model is given for these words.
-    pub fn ids(&self, words: &str) -> Result<Vec<i64>> {
-        Ok(self.voice.ids(&self.phonemizer.phonemes(words)?))
-    }
-
     fn prior(&self, ids: &[i64], scales: Inference, noise: &mut Noise) -> Result<Tensor> {
         let hidden = self.encoder.forward(ids);
         let frames = self.durations.frames(
@@ -95,7 +90,7 @@ impl Talker {
                 return Ok(vec![Payload::End(Ending { finish: Finish::Length, ..state.ending })]);
             }
             (None, Some(Phrase { words, pause_ms })) => {
-                let ids = self.ids(words)?;
+                let ids = self.voice.ids(&self.phonemizer.phonemes(words)?);
                 let prior = self.prior(&ids, state.scales, &mut state.noise)?;
                 let current = Current { prior: Signal::whole(prior), sent: 0, pause_ms: *pause_ms };
                 state.ending.input_tokens += ids.len() as u64;

@@ -16,6 +16,8 @@ pub const HOP: i64 = 256;
 pub const CONTEXT: i64 = 14;
 const LEAK: Option<f32> = Some(0.1);
 const BLOCKS: usize = 3;
+const POST_TAPS: i64 = 7;
+const POST_WIDTH: i64 = 16;
 
 struct Topology {
     channels: i64,
@@ -89,6 +91,7 @@ impl Stage {
 pub struct Vocoder {
     pre: Conv,
     stages: Vec<Stage>,
+    /// The last convolution has one output, which would fill one vector lane. So its taps are outputs, summed later.
     post: Conv,
 }
 
@@ -123,20 +126,23 @@ impl Vocoder {
                 blocks: blocks.iter().enumerate().map(block).collect::<Result<_>>()?,
             });
         }
-        let post = Conv::new(&(weights.get("conv_post.weight", &[1, channels, 7])? / BLOCKS as f64), None, 1);
+        let post = weights.get("conv_post.weight", &[1, channels, POST_TAPS])? / BLOCKS as f64;
+        let post = Conv::new(&post.constant_pad_nd([0, POST_WIDTH - POST_TAPS]).transpose(0, 2), None, 1);
         Ok(Self { pre, stages, post })
     }
 
     /// The samples of the given frames. `latents` must reach [`CONTEXT`] past them, or to the ends of the phrase.
     pub fn forward(&self, latents: &Signal, frames: &Range<i64>) -> Tensor {
-        let samples = frames.start * HOP..frames.end * HOP;
-        let (mut wanted, mut read) = (Vec::new(), widen(&samples, self.post.reach() / 2));
+        let last_read = widen(&(frames.start * HOP..frames.end * HOP), POST_TAPS / 2);
+        let (mut wanted, mut read) = (Vec::new(), last_read.clone());
         for stage in self.stages.iter().rev() {
             wanted.push(read.clone());
             read = stage.reads(&read);
         }
         let x = latents.convolve(&self.pre, &read, None, &[]);
         let x = self.stages.iter().zip(wanted.iter().rev()).fold(x, |x, (stage, wanted)| stage.forward(&x, wanted));
-        x.convolve(&self.post, &samples, Some(0.01), &[]).rows.view(-1).tanh()
+        let taps = x.convolve_over(&self.post, &last_read, Some(0.01), &[]);
+        let tap = |tap| taps.select(1, tap).narrow(0, tap, (frames.end - frames.start) * HOP);
+        (1..POST_TAPS).fold(tap(0), |sum, next| sum + tap(next)).tanh()
     }
 }

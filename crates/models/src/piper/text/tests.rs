@@ -147,6 +147,10 @@ fn words_become_phonemes() {
         ("Please record the record.", "plˈiːz ɹɪkˈɔːd ðə ɹˈɛkɔːd."),
         ("I have read it.", "aɪ hav ɹˈɛd ɪt."),
         ("Plan A is a plan.", "plˈan ˈeɪ ɪz ɐ plˈan."),
+        (
+            "Seven green boats sail past tall white cliffs while small birds fly north.",
+            "sˈɛvən ɡɹˈiːn bˈəʊts sˈeɪl pˈast tˈɔːl wˈaɪt klˈɪfs wˌaɪl smˈɔːl bˈɜːdz flˈaɪ nˈɔːθ.",
+        ),
         ("It is.", "ɪt ˈɪz."),
         ("Who'd go blogging?", "hˌuːd ɡˌəʊ blˈɒɡɪŋ?"),
         ("The US likes APIs.", "ðə jˌuːˈɛs lˈaɪks ˌeɪpˌiːˈaɪz."),
