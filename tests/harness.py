@@ -23,6 +23,8 @@ ROOT = Path(__file__).parent.parent
 PROGRAM = os.environ.get("OMNISTAGE", str(ROOT / "target/release/omnistage"))
 # Reference checkpoints and answers that are not part of the project.
 REFERENCE = Path(os.environ.get("OMNISTAGE_REFERENCE", ROOT.parent / "shared"))
+# As in "--device cuda --dtype f32".
+SERVE_FLAGS = os.environ.get("OMNISTAGE_TEST_FLAGS", "").split()
 CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
 
 
@@ -71,7 +73,7 @@ class Process:
 
 class Server(Process):
     def __init__(self, *arguments, command="serve", env=None):
-        super().__init__(command, "--port", 0, *arguments, env=env)
+        super().__init__(command, "--port", 0, *arguments, *SERVE_FLAGS, env=env)
         self.url = self.logged(r"listening on (\S+)\n")[1]
         if command == "serve":
             self.logged("ready in")
