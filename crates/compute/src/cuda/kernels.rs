@@ -45,8 +45,8 @@ impl Program {
         let launched = MODULES.with_borrow_mut(|modules| -> Result<()> {
             let module = match modules.entry(self.clone()) {
                 Entry::Occupied(entry) => *entry.get(),
-                // SAFETY: PTX is a C string, and `claim_stream` made libtorch's context current.
                 Entry::Vacant(entry) => {
+                    // SAFETY: PTX is a C string, and `claim_stream` made libtorch's context current.
                     *entry.insert(unsafe { driver::module::load_data(self.compile()?.as_ptr().cast()) }?)
                 }
             };
