@@ -33,6 +33,9 @@ impl KvCache {
             let bytes = shape.iter().product::<i64>() * placement.kind().elt_size_in_bytes() as i64;
             format!("a cache of {tokens} tokens needs {bytes} bytes; lower `cache_tokens`")
         })?;
+        if memory.device() == Device::Cpu {
+            crate::cpu::Rows::pages(&memory, BLOCK).prefer_huge_pages();
+        }
         let layer = |pair: Tensor| {
             let swapped = pair.get(0).view([-1, heads.kv, heads.dim, BLOCK as i64]).transpose(2, 3);
             LayerCache {

@@ -200,6 +200,12 @@ unsafe impl Product for Scores<'_> {
         (self.task.job.keys.row(self.task.page(block)).as_ptr(), LANES)
     }
 
+    /// To the same page of values, which is read next.
+    #[inline(always)]
+    fn lookahead(&self, _: usize) -> usize {
+        self.task.job.values.start.addr().wrapping_sub(self.task.job.keys.start.addr()) / size_of::<f32>()
+    }
+
     #[inline(always)]
     fn output(&self) -> (*mut f32, usize) {
         (self.scores, self.width)

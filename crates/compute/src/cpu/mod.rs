@@ -14,6 +14,7 @@ pub use attention::attend;
 pub use packed::Packed;
 pub use pointwise::{gate, rms_norm};
 pub use pool::start_pool;
+pub use rows::Rows;
 pub use sampling::sample;
 pub use shim::{Noise, enter_inference_mode, hollow};
 pub use vector::LANES;

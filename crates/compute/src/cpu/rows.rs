@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use rustix::mm::{Advice, madvise};
 use tch::Tensor;
 
 use super::shim::describe;
@@ -37,6 +38,15 @@ impl<'a> Rows<'a> {
         let (start, sizes, _, dense) = describe(tensor);
         assert!(dense, "pages lie end to end");
         Self { start, count: sizes.iter().product::<i64>() as usize / width, width, stride: width, tensor: PhantomData }
+    }
+
+    /// Pages that are read at random cost a page-table walk each, unless they share huge pages.
+    pub fn prefer_huge_pages(self) {
+        let (skip, bytes) = (self.start.cast::<u8>().align_offset(4096), self.count * self.stride * size_of::<f32>());
+        // SAFETY: the range lies in the tensor, and the advice changes no value. Without it, it is only slower.
+        let _ = unsafe {
+            madvise(self.start.byte_add(skip.min(bytes)).cast(), bytes.saturating_sub(skip), Advice::LinuxHugepage)
+        };
     }
 
     /// The first row, in every row's place.

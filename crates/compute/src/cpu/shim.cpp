@@ -26,9 +26,18 @@ Description omnistage_describe(const at::Tensor *tensor) {
   return {data, tensor->sizes().data(), tensor->strides().data(), size_t(tensor->dim()), tensor->is_non_overlapping_and_dense()};
 }
 
-// Null if there is no memory.
+// Null if there is no memory. Each layer of a decode step asks for the same few small shapes, so one that nothing
+// refers to any more serves again.
 at::Tensor *omnistage_new_matrix(int64_t rows, int64_t width) try {
-  return new at::Tensor(at::detail::empty_cpu({rows, width}, at::kFloat));
+  static thread_local std::array<at::Tensor, 16> recent;
+  static thread_local size_t made = 0;
+  for (const at::Tensor &spare : recent)
+    if (spare.use_count() == 1 && spare.sizes() == at::IntArrayRef{rows, width} && spare.storage().use_count() == 1 &&
+        spare.is_contiguous())
+      return new at::Tensor(spare);
+  at::Tensor matrix(at::detail::empty_cpu({rows, width}, at::kFloat));
+  if (rows * width <= 1 << 16) recent[made++ % recent.size()] = matrix;
+  return new at::Tensor(std::move(matrix));
 } catch (const std::exception &) {
   return nullptr;
 }

@@ -92,9 +92,9 @@ pub fn multiply<V: Vector>(product: &impl Product, rows: usize, mut panels: Rang
     }
 }
 
-/// A wider tile also needs more registers for its weights.
+/// The widest tile also needs more registers for its weights.
 const fn fits<V: Vector>(height: usize, width: usize) -> bool {
-    height * width <= if width == 1 || V::SUMS > 6 { V::SUMS } else { 4 }
+    height * width <= if width <= 2 || V::SUMS > 6 { V::SUMS } else { 4 }
 }
 
 #[inline(always)]
