@@ -11,12 +11,14 @@ flock 9
 
 missing=()
 command -v c++ >/dev/null || missing+=(g++)
-command -v make >/dev/null || missing+=(make)
+for program in make cmake ffmpeg; do
+  command -v $program >/dev/null || missing+=("$program")
+done
 python3 -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3-venv)
 if ((${#missing[@]})); then
   command -v apt-get >/dev/null || { echo "Install these first: ${missing[*]}" >&2; exit 1; }
   sudo=$([ "$(id -u)" = 0 ] || echo sudo)
-  $sudo apt-get update && $sudo apt-get install -y "${missing[@]}"
+  $sudo apt-get update && $sudo apt-get install -y --no-install-recommends "${missing[@]}"
 fi
 
 if [ ! -x "$cache/python/bin/pip" ]; then

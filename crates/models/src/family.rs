@@ -8,7 +8,7 @@ use compute::Placement;
 use serde::{Deserialize, Serialize};
 
 use crate::files::{Fetch, read_json};
-use crate::{Host, llama, piper};
+use crate::{Host, llama, piper, voxtral};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -49,6 +49,7 @@ pub struct Spec {
 pub enum Family {
     Llama,
     Piper,
+    Voxtral,
 }
 
 impl Family {
@@ -61,12 +62,20 @@ impl Family {
         struct Config {
             model_type: String,
         }
+        let folder_of = |file: PathBuf| file.parent().map(PathBuf::from).context("a file has a folder");
+        // Some Mistral folders have both files, and transformers' config then names the architecture.
+        if source.find(&entry.join("config.json"))?.is_none()
+            && let Some(params) = source.find(&entry.join("params.json"))?
+        {
+            return voxtral::gather(source, entry, random_weights)
+                .and_then(|()| Ok((Self::Voxtral, folder_of(params)?)));
+        }
         let config = source.require(&entry.join("config.json"))?;
         let family = match read_json::<Config>(&config)?.model_type.as_str() {
             "llama" | "qwen2" | "qwen3" => llama::gather(source, entry, random_weights).map(|()| Self::Llama)?,
             other => bail!("{} has the `model_type` {other:?}; llama, qwen2 and qwen3 are supported", config.display()),
         };
-        Ok((family, config.parent().context("a file has a folder")?.into()))
+        Ok((family, folder_of(config)?))
     }
 
     /// The built-in pipeline that serves a model of this family.
@@ -74,13 +83,14 @@ impl Family {
         match self {
             Self::Llama => include_str!("../../../configs/voice.toml"),
             Self::Piper => include_str!("../../../configs/speech.toml"),
+            Self::Voxtral => voxtral::PIPELINE,
         }
     }
 
     pub fn actors(self) -> &'static [Actor] {
         match self {
             Self::Llama => &[Actor::Thinker],
-            Self::Piper => &[Actor::Talker, Actor::Decoder],
+            Self::Piper | Self::Voxtral => &[Actor::Talker, Actor::Decoder],
         }
     }
 
@@ -89,6 +99,7 @@ impl Family {
             (Self::Llama, Actor::Thinker) => host.autoregressive(llama::Llama::load(spec)?),
             (Self::Piper, Actor::Talker) => host.streaming(piper::Talker::load(spec)?),
             (Self::Piper, Actor::Decoder) => host.streaming(piper::Decoder::load(spec)?),
+            (Self::Voxtral, Actor::Talker | Actor::Decoder) => voxtral::load(actor, spec, host),
             _ => bail!("{} is a {self:?} model, which cannot be a {actor}", spec.path.display()),
         }
     }

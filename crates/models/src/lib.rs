@@ -6,6 +6,8 @@ mod files;
 pub mod llama;
 mod model;
 pub mod piper;
+pub mod voxtral;
+pub mod wan;
 pub mod wire;
 
 pub use family::{Actor, Family, Spec};
