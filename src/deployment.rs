@@ -37,10 +37,11 @@ pub fn gateway(arguments: cli::Gateway) -> Result<()> {
 }
 
 /// Gets the pipeline's models, and runs `work` beside a worker for each of its stages.
-pub fn with_workers(pipeline: Pipeline, work: impl AsyncFnOnce(Arc<Gateway>) -> Result<()>) -> Result<()> {
+pub fn with_workers(mut pipeline: Pipeline, work: impl AsyncFnOnce(Arc<Gateway>) -> Result<()>) -> Result<()> {
     for model in pipeline.stages.iter().filter_map(|stage| stage.model.as_ref()) {
         hub::gather(model, pipeline.config.random_weights)?;
     }
+    pipeline.plan_memory(None)?;
     let rendezvous = Rendezvous::new()?;
     actix::System::new().block_on(async {
         let gateway = Gateway::start(pipeline, &rendezvous.endpoint(), &rendezvous.secret)?;

@@ -12,7 +12,7 @@ use plane::Network;
 use tokio::sync::watch;
 
 use crate::gateway::metrics;
-use crate::pipeline::{Config, Dtype, Pipeline, Stage};
+use crate::pipeline::{Pipeline, Stage};
 use crate::signals::StopSignals;
 use crate::{cli, hub};
 
@@ -20,7 +20,13 @@ const RESOLVE_EVERY: Duration = Duration::from_secs(2);
 
 pub fn run(arguments: cli::Worker) -> Result<()> {
     let network = Network::new(&arguments.secret.read()?)?;
-    let pipeline = Pipeline::load(arguments.model.as_deref(), &arguments.pipeline)?;
+    let mut pipeline = Pipeline::load(arguments.model.as_deref(), &arguments.pipeline)?;
+    // The plan makes tensors, so the devices must be found before it.
+    for stage in arguments.stages.iter().filter_map(|name| pipeline.stage(name)).filter(|stage| stage.model.is_some()) {
+        Placement::new(pipeline.placement(stage).device, None)
+            .with_context(|| format!("the {} stage cannot run", stage.name))?;
+    }
+    pipeline.plan_memory(Some(&arguments.stages))?;
     let find = |name| {
         pipeline
             .stage(name)
@@ -56,8 +62,7 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
         render_metrics: Box::new(move || recorder.render()),
     };
     let stages = stages.iter().zip(endpoints).map(|(stage, endpoint)| {
-        stage_settings(&pipeline.config, stage, endpoint)
-            .with_context(|| format!("the {} stage cannot run", stage.name))
+        stage_settings(&pipeline, stage, endpoint).with_context(|| format!("the {} stage cannot run", stage.name))
     });
     let stages = stages.collect::<Result<_>>()?;
     let outcome = actix::System::new().block_on(async {
@@ -72,14 +77,12 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
     unsafe { libc::_exit(outcome.is_err().into()) }
 }
 
-fn stage_settings(config: &Config, stage: &Stage, endpoint: String) -> Result<StageSettings> {
-    let settings = &stage.settings;
-    let device = settings.device.unwrap_or(config.device).0;
+fn stage_settings(pipeline: &Pipeline, stage: &Stage, endpoint: String) -> Result<StageSettings> {
+    let (config, settings, placement) = (&pipeline.config, &stage.settings, pipeline.placement(stage));
     let or_default = |key: Option<NonZero<u32>>, on_cpu, on_cuda| {
-        key.map_or(if device.is_cuda() { on_cuda } else { on_cpu }, |value| value.get() as usize)
+        key.map_or(if placement.device.is_cuda() { on_cuda } else { on_cpu }, |value| value.get() as usize)
     };
     let load = |model: &String| -> Result<_> {
-        let placement = Placement::new(device, settings.dtype.or(config.dtype).map(|dtype| dtype == Dtype::Bf16))?;
         let (family, path) = hub::gather(model, config.random_weights)?;
         let cache_tokens = or_default(settings.cache_tokens, 16_384, 65_536);
         Ok((family, Spec { path, placement, random_weights: config.random_weights, cache_tokens }))
@@ -88,6 +91,7 @@ fn stage_settings(config: &Config, stage: &Stage, endpoint: String) -> Result<St
         name: stage.name.clone(),
         actor: stage.actor,
         model: stage.model.as_ref().map(load).transpose()?,
+        options: settings.options.clone(),
         endpoint,
         max_requests: settings.max_requests.get(),
         prefill_chunk: or_default(settings.prefill_chunk, 96, 2048),

@@ -107,9 +107,7 @@ impl Reply {
                     .iter_mut()
                     .filter(|(index, _)| *index == leg)
                     .for_each(|(_, slot)| *slot = Some(ending)),
-                Payload::Frames { .. } | Payload::Samples { .. } => {
-                    return Err(Fault::internal("audio came unencoded"));
-                }
+                _ => return Err(Fault::internal("an output came unencoded")),
             }
         }
         if let Some(endings) = self.endings.iter().map(|(_, ending)| *ending).collect::<Option<Vec<_>>>() {

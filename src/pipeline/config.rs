@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU32};
 
 use anyhow::{Context, Result, bail};
-use models::Actor;
+use models::{Actor, Options};
 use plane::Sampling;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,8 @@ pub struct Config {
     pub random_weights: bool,
     pub drain_seconds: u32,
     pub stall_seconds: NonZeroU32,
+    /// The hosts from which a request may have media fetched, each `HOST` or `HOST:PORT`.
+    pub media_hosts: Vec<String>,
     pub stages: BTreeMap<String, Stage>,
 }
 
@@ -37,6 +39,7 @@ pub struct Stage {
     pub cache_tokens: Option<NonZeroU32>,
     pub prefill_chunk: Option<NonZeroU32>,
     pub sampling: Sampling,
+    pub options: Options,
 }
 
 impl Default for Config {
@@ -49,6 +52,7 @@ impl Default for Config {
             random_weights: false,
             drain_seconds: 30,
             stall_seconds: const { NonZeroU32::new(120).unwrap() },
+            media_hosts: Vec::new(),
             stages: BTreeMap::new(),
         }
     }
@@ -70,6 +74,7 @@ impl Default for Stage {
             cache_tokens,
             prefill_chunk,
             sampling,
+            options: Options::new(),
         }
     }
 }

@@ -1,17 +1,19 @@
 //! A checked pipeline: its stages, and the routes through them.
 
 mod config;
+mod memory;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use compute::Placement;
 use models::Actor;
 
 use crate::cli::PipelineOptions;
 use crate::hub;
 use config::ActorName;
-pub use config::{Config, Dtype};
+pub use config::Config;
 
 const DEFAULT: &str = include_str!("../../configs/voice.toml");
 
@@ -63,8 +65,8 @@ impl Pipeline {
         }
         let pipeline = Self { config, stages };
         for stage in &pipeline.stages {
-            let ends_here =
-                pipeline.consumers(stage).next().is_none() && matches!(stage.actor, Actor::Talker | Actor::Decoder);
+            let ends_here = pipeline.consumers(stage).next().is_none()
+                && !matches!(stage.actor, Actor::Thinker | Actor::Materializer);
             ensure!(!ends_here, "no edge leaves `stages.{}`, so nothing takes its output", stage.name);
         }
         for (worker, stages) in pipeline.workers() {
@@ -80,6 +82,19 @@ impl Pipeline {
 
     fn consumers(&self, stage: &Stage) -> impl Iterator<Item = &Stage> {
         self.config.edges.iter().filter(|(from, _)| *from == stage.name).filter_map(|(_, to)| self.stage(to))
+    }
+
+    /// The stage that encodes media for this one.
+    pub fn encoder_of(&self, stage: &Stage) -> Option<&Stage> {
+        let feeds_it = |encoder: &&Stage| self.consumers(encoder).any(|next| next.name == stage.name);
+        self.stages.iter().filter(|encoder| encoder.actor == Actor::Encoder).find(feeds_it)
+    }
+
+    /// Where a stage is to run. No device is looked for yet.
+    pub fn placement(&self, Stage { settings, .. }: &Stage) -> Placement {
+        let device = settings.device.unwrap_or(self.config.device).0;
+        let dtype = settings.dtype.or(self.config.dtype);
+        Placement { device, bf16: dtype.map_or(device.is_cuda(), |dtype| dtype == config::Dtype::Bf16) }
     }
 
     /// Every path from a stage of the actor `first` to one of the actor `last`.
@@ -141,7 +156,11 @@ fn apply(options: &PipelineOptions, config: &mut Config) -> Result<()> {
 
 fn actor_of(name: &String, stage: &config::Stage) -> Result<Actor> {
     let actor = stage.actor.or_else(|| ActorName::try_from(name.clone()).ok());
-    Ok(actor.with_context(|| format!("`stages.{name}` needs an `actor`: thinker, talker, decoder or materializer"))?.0)
+    Ok(actor
+        .with_context(|| {
+            format!("`stages.{name}` needs an `actor`: encoder, thinker, talker, decoder or materializer")
+        })?
+        .0)
 }
 
 /// Appends a stage to `order`, after all that feed it. `path` holds the stages that wait for it.
@@ -179,12 +198,13 @@ fn check_stage(config: &Config, name: &String, earlier: &[Stage]) -> Result<Stag
         fed = true;
     }
     ensure!(
-        fed || matches!(actor, Actor::Thinker | Actor::Talker),
+        fed || matches!(actor, Actor::Encoder | Actor::Thinker | Actor::Talker),
         "no edge leads to `stages.{name}`, so it has no input"
     );
     match actor {
         Actor::Materializer => {
-            ensure!(model.is_none(), "`stages.{name}.model` is set, but a materializer has no model")
+            ensure!(model.is_none(), "`stages.{name}.model` is set, but a materializer has no model");
+            ensure!(settings.options.is_empty(), "`stages.{name}.options` is set, but a materializer has none");
         }
         _ => ensure!(model.is_some(), "`stages.{name}` needs a `model`"),
     }

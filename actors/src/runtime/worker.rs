@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use actix::{Actor as _, Arbiter, ArbiterHandle};
 use anyhow::{Context, Result, bail};
 use compute::Placement;
-use models::{Actor, Autoregressive, Family, Host, Model, Spec, Streaming};
+use models::{Actor, Autoregressive, Family, Host, Model, Options, Spec, Streaming};
 use plane::{Hello, Links, Network, Sockets, Station};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -34,6 +34,7 @@ pub struct StageSettings {
     pub actor: Actor,
     /// The materializer has none.
     pub model: Option<(Family, Spec)>,
+    pub options: Options,
     pub endpoint: String,
     pub max_requests: u32,
     pub prefill_chunk: usize,
@@ -87,7 +88,7 @@ impl Hosting<'_> {
         match &self.stage.model {
             Some((family, spec)) => {
                 spec.placement.claim_thread(self.worker.settings.threads)?;
-                family.load(self.stage.actor, spec, self)
+                family.load(self.stage.actor, spec, &self.stage.options, self)
             }
             None => {
                 Placement::CPU.claim_thread(self.worker.settings.threads).and_then(|()| self.streaming(Materializer))

@@ -40,7 +40,7 @@ impl Rotation {
     }
 
     /// `x` is `[rows, heads, dim]`.
-    fn apply(&self, x: &Tensor) -> Tensor {
+    pub fn apply(&self, x: &Tensor) -> Tensor {
         let (halves, cos, sin) = (x.chunk(2, -1), self.cos.unsqueeze(1), self.sin.unsqueeze(1));
         let turned = [&halves[0] * &cos - &halves[1] * &sin, &halves[1] * &cos + &halves[0] * &sin];
         Tensor::cat(&turned, -1).to_kind(x.kind())

@@ -63,6 +63,18 @@ pub struct Span {
     pub completes: bool,
 }
 
+impl Span {
+    /// The first rows of an empty cache.
+    pub fn first(rows: usize) -> Self {
+        Self { positions: 0..rows, blocks: (0..rows.div_ceil(BLOCK) as u32).collect(), completes: true }
+    }
+
+    /// Where a position of this sequence lies among all those of the cache.
+    pub fn slot(&self, position: usize) -> i64 {
+        (self.blocks[position / BLOCK] as usize * BLOCK + position % BLOCK) as i64
+    }
+}
+
 /// A step's rows: its spans end to end, then on CUDA padding up to a bucket's size.
 pub struct Layout {
     pub(crate) spans: Vec<Span>,
@@ -94,9 +106,32 @@ impl Layout {
             completes: false,
         }));
 
-        let (mut index, mut last_rows) = (vec![0; 2 * rows], Vec::new());
-        let mut row = 0;
-        for span in &spans {
+        let (mut index, mut last_rows) = Self::index(&spans, rows);
+        if replayable {
+            index = padded(index, rows);
+            last_rows.resize(rows, 0);
+        }
+        Self { spans, index: Tensor::from_slice(&index), rows, last_rows: Tensor::from_slice(&last_rows), replayable }
+    }
+
+    /// The same positions of `batch` sequences that share the cache evenly. It is on the device, with no padding,
+    /// so it can be a constant inside a graph.
+    pub fn lockstep(batch: usize, positions: Range<usize>, cache: &KvCache) -> Self {
+        let (each, rows, device) = (cache.blocks / batch, batch * positions.len(), cache.layers[0].keys.device());
+        assert!(positions.end <= each * BLOCK && !positions.is_empty(), "a span lies outside the cache");
+        let span = |at| {
+            let blocks = (at * each..(at + 1) * each).map(|block| block as u32).collect();
+            Span { positions: positions.clone(), blocks, completes: true }
+        };
+        let spans: Vec<_> = (0..batch).map(span).collect();
+        let (index, last_rows) = Self::index(&spans, rows);
+        let [index, last_rows] = [index, last_rows].map(|list| Tensor::from_slice(&list).to(device));
+        Self { spans, index, rows, last_rows, replayable: device.is_cuda() }
+    }
+
+    fn index(spans: &[Span], rows: usize) -> (Vec<i32>, Vec<i32>) {
+        let (mut index, mut last_rows, mut row) = (vec![0; 2 * rows], Vec::new(), 0);
+        for span in spans {
             for position in span.positions.clone() {
                 (index[row], index[rows + row]) = (position as i32, index.len() as i32);
                 row += 1;
@@ -104,11 +139,7 @@ impl Layout {
             index.extend(span.blocks.iter().map(|&block| block as i32));
             last_rows.extend(span.completes.then_some(row as i32 - 1));
         }
-        if replayable {
-            index = padded(index, rows);
-            last_rows.resize(rows, 0);
-        }
-        Self { spans, index: Tensor::from_slice(&index), rows, last_rows: Tensor::from_slice(&last_rows), replayable }
+        (index, last_rows)
     }
 
     pub fn rows(&self) -> usize {

@@ -25,6 +25,24 @@ impl RmsNorm {
     }
 }
 
+pub struct LayerNorm {
+    weight: Tensor,
+    bias: Tensor,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    pub fn load(weights: &Weights, width: i64, epsilon: f64) -> Result<Self> {
+        Ok(Self { weight: weights.get("weight", &[width])?, bias: weights.get("bias", &[width])?, epsilon })
+    }
+
+    /// Norms each run of `width` values in `x`, and gives them as rows.
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        let width = self.weight.size()[0];
+        x.reshape([-1, width]).layer_norm([width], Some(&self.weight), Some(&self.bias), self.epsilon, false)
+    }
+}
+
 /// Joins the halves `a` and `b` of each row.
 #[derive(Clone, Copy)]
 pub enum Gate {
@@ -53,7 +71,30 @@ pub struct GatedMlp {
     pub down: Linear,
 }
 
+/// The second half of a transformer's layer.
+pub trait FeedForward {
+    fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor;
+}
+
+impl FeedForward for GatedMlp {
+    fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
+        Self::forward_plus(self, x, residual)
+    }
+}
+
 impl GatedMlp {
+    /// Under the names that transformers gives it.
+    pub fn load(weights: &Weights, width: i64, inner: i64, biased: bool) -> Result<Self> {
+        Ok(Self {
+            gate_up: Linear::load(weights, &[("gate_proj", inner), ("up_proj", inner)], width, biased)?,
+            down: Linear::load(weights, &[("down_proj", width)], inner, biased)?,
+        })
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        self.down.forward(&Gate::Swiglu.forward(&self.gate_up.forward(x)))
+    }
+
     pub fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
         self.down.forward_plus(&Gate::Swiglu.forward(&self.gate_up.forward(x)), residual)
     }

@@ -1,6 +1,7 @@
 //! Draws tokens from logits. A draw depends on its request's seed and position alone, never on the batch.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use rand::prelude::*;
 use tch::{Device, Kind, Tensor};
@@ -37,6 +38,21 @@ impl Strategy {
         presence_penalty: 0.0,
         frequency_penalty: 0.0,
     };
+
+    fn settings(&self, seed: u64, index: u64, seen: Range<usize>) -> Settings {
+        [
+            // A logit divided by less would overflow, and the draw is greedy by then.
+            if self.temperature < 1e-5 { 0.0 } else { self.temperature },
+            self.top_k as f32,
+            self.top_p,
+            self.repetition_penalty,
+            self.presence_penalty,
+            self.frequency_penalty,
+            seeded_rng(seed, index).random(),
+            seen.start as f32,
+            seen.end as f32,
+        ]
+    }
 
     fn penalizes(&self) -> bool {
         self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
@@ -86,24 +102,26 @@ impl Draws {
             let Sampler { strategy, seed, drawn, seen: tokens } = samplers.next().unwrap_or(&idle);
             let start = seen.len() / 2;
             seen.extend(tokens.iter().flat_map(|(&token, &count)| [token as i32, count as i32]));
-            let row: Settings = [
-                // A logit divided by less would overflow, and the draw is greedy by then.
-                if strategy.temperature < 1e-5 { 0.0 } else { strategy.temperature },
-                strategy.top_k as f32,
-                strategy.top_p,
-                strategy.repetition_penalty,
-                strategy.presence_penalty,
-                strategy.frequency_penalty,
-                seeded_rng(*seed, *drawn).random(),
-                start as f32,
-                (seen.len() / 2) as f32,
-            ];
-            settings.extend(row);
+            settings.extend(strategy.settings(*seed, *drawn, start..seen.len() / 2));
         }
         Self {
             settings: Tensor::from_slice(&settings).view([rows as i64, 9]),
             seen: Tensor::from_slice(&padded(seen, rows)),
         }
+    }
+
+    /// Draws that have no past to penalize: each is a strategy, a seed, and which use of that seed it is.
+    pub fn fresh(draws: impl IntoIterator<Item = (Strategy, u64, u64)>) -> Self {
+        let rows = draws.into_iter().flat_map(|(strategy, seed, index)| strategy.settings(seed, index, 0..0));
+        Self {
+            settings: Tensor::from_slice(&rows.collect::<Vec<_>>()).view([-1, 9]),
+            seen: Tensor::from_slice(&[0, 0]),
+        }
+    }
+
+    /// The `index`-th run of `rows` draws.
+    pub fn part(&self, index: i64, rows: i64) -> Self {
+        Self { settings: self.settings.narrow(0, index * rows, rows), seen: self.seen.shallow_clone() }
     }
 
     /// Takes `[rows, vocabulary]` to i64 `[rows]`. A row whose logits hold a NaN, or no finite peak, gives -1.

@@ -3,30 +3,42 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use crate::{Attention, GatedMlp, KvCache, Layout, Placement, RmsNorm, Rotation};
+use crate::{Attention, FeedForward, GatedMlp, KvCache, Layout, Placement, RmsNorm, Rotation};
 
-pub struct Layer {
+pub struct Layer<M = GatedMlp> {
     pub attention_norm: RmsNorm,
     pub attention: Attention,
     pub mlp_norm: RmsNorm,
-    pub mlp: GatedMlp,
+    pub mlp: M,
 }
 
-pub struct Transformer {
-    pub layers: Vec<Layer>,
+pub struct Transformer<M = GatedMlp> {
+    pub layers: Vec<Layer<M>>,
     pub norm: RmsNorm,
 }
 
-impl Transformer {
+impl<M: FeedForward> Transformer<M> {
     pub fn new_cache(&self, tokens: usize, placement: Placement) -> Result<KvCache> {
         KvCache::new(self.layers.len(), self.layers[0].attention.heads, tokens, placement)
     }
 
     /// Takes the embeddings of a layout's rows to the normed hidden states of its outputs.
-    pub fn forward(&self, mut x: Tensor, rotation: &Rotation, layout: &Layout, cache: &KvCache) -> Tensor {
-        for (layer, cache) in self.layers.iter().zip(&cache.layers) {
+    pub fn forward(&self, x: Tensor, rotation: &Rotation, layout: &Layout, cache: &KvCache) -> Tensor {
+        self.forward_with(x, rotation, layout, cache, |_, x| x)
+    }
+
+    /// `after` gets each layer's index and output, and gives the next one's input.
+    pub fn forward_with(
+        &self,
+        mut x: Tensor,
+        rotation: &Rotation,
+        layout: &Layout,
+        cache: &KvCache,
+        after: impl Fn(usize, Tensor) -> Tensor,
+    ) -> Tensor {
+        for (index, (layer, cache)) in self.layers.iter().zip(&cache.layers).enumerate() {
             x = layer.attention.forward_plus(&layer.attention_norm.forward(&x), rotation, layout, cache, &x);
-            x = layer.mlp.forward_plus(&layer.mlp_norm.forward(&x), &x);
+            x = after(index, layer.mlp.forward_plus(&layer.mlp_norm.forward(&x), &x));
         }
         self.norm.forward(&x.index_select(0, &layout.last_rows))
     }

@@ -158,29 +158,68 @@ impl Weights<'_> {
         })
     }
 
-    fn load(&self, name: &str, shape: &[i64], kind: impl Fn(Kind) -> Kind) -> Result<Tensor> {
-        let Checkpoint { label, placement, source, tensors, asked, .. } = self.checkpoint;
+    /// A table for lookups. A made-up one is loud enough to outweigh what layers add, so that rows stay unlike each
+    /// other, and spread evenly over experts.
+    pub fn embeddings(&self, name: &str, rows: i64, width: i64) -> Result<Tensor> {
+        let mut table = self.matrix(name, &[rows, width])?;
+        if matches!(self.checkpoint.source, Source::Random) {
+            table *= 8.0 * (width as f64).sqrt();
+        }
+        Ok(table)
+    }
+
+    /// `[names, outputs, inputs]`, in the type of activations. Each matrix goes from its shard straight to its place.
+    pub fn stack(&self, names: &[String], [outputs, inputs]: [i64; 2]) -> Result<Tensor> {
+        let stored = names.iter().map(|name| self.ask(name, &[outputs, inputs])).collect::<Result<Vec<_>>>()?;
+        let shape = [names.len() as i64, outputs, inputs];
+        if self.is_hollow() {
+            return Ok(crate::cpu::hollow(&shape));
+        }
+        let mut stack = Tensor::f_empty(shape, self.placement().options())?;
+        if matches!(self.checkpoint.source, Source::Random) {
+            return Ok(stack.f_normal_(0.0, (inputs as f64).powf(-0.5))?);
+        }
+        (0..).zip(stored.into_iter().flatten()).try_for_each(|(index, matrix)| stack.get(index).f_copy_(matrix))?;
+        Ok(stack)
+    }
+
+    /// Whether tensors have only a shape, which some operations cannot take.
+    pub fn is_hollow(&self) -> bool {
+        matches!(self.checkpoint.source, Source::Hollow)
+    }
+
+    /// Notes that a tensor is wanted, and gives it if the checkpoint is a stored one.
+    fn ask(&self, name: &str, shape: &[i64]) -> Result<Option<&Tensor>> {
+        let Checkpoint { label, source, tensors, asked, .. } = self.checkpoint;
         let name = format!("{}{name}", self.prefix);
         asked.borrow_mut().insert(name.clone(), shape.into());
-        let stored = match source {
-            Source::Stored => tensors.get(&name).with_context(|| format!("{label} lacks the tensor `{name}`"))?,
-            Source::Random => return Ok(made_up(&name, shape, placement.device)?.to_kind(kind(Kind::BFloat16))),
-            Source::Hollow => return Ok(crate::cpu::hollow(shape)),
-        };
+        let Source::Stored = source else { return Ok(None) };
+        let stored = tensors.get(&name).with_context(|| format!("{label} lacks the tensor `{name}`"))?;
         ensure!(
             stored.size() == shape,
             "`{name}` in {label} has the shape {:?}, and should have {shape:?}",
             stored.size()
         );
-        Ok(stored.f_to_device_(placement.device, kind(stored.kind()), false, true)?)
+        Ok(Some(stored))
+    }
+
+    fn load(&self, name: &str, shape: &[i64], kind: impl Fn(Kind) -> Kind) -> Result<Tensor> {
+        let device = self.placement().device;
+        match self.ask(name, shape)? {
+            Some(stored) => Ok(stored.f_to_device_(device, kind(stored.kind()), false, true)?),
+            None if self.is_hollow() => Ok(crate::cpu::hollow(shape)),
+            None => Ok(made_up(name, shape, device)?.to_kind(kind(Kind::BFloat16))),
+        }
     }
 }
 
 /// Scaled so that activations keep their size from layer to layer.
 fn made_up(name: &str, shape: &[i64], device: Device) -> Result<Tensor> {
-    let noise = Tensor::f_randn(shape, (Kind::Float, device))?;
+    let mut noise = Tensor::f_randn(shape, (Kind::Float, device))?;
     Ok(match shape {
-        [_, inputs @ ..] if !inputs.is_empty() => noise / (inputs.iter().product::<i64>() as f64).sqrt(),
+        [_, inputs @ ..] if !inputs.is_empty() => {
+            noise.f_div_scalar_((inputs.iter().product::<i64>() as f64).sqrt())?
+        }
         _ if name.ends_with("bias") => noise * 0.02,
         _ => noise * 0.02 + 1.0,
     })

@@ -8,11 +8,13 @@ use compute::Placement;
 use serde::{Deserialize, Serialize};
 
 use crate::files::{Fetch, read_json};
+use crate::qwen3_omni;
 use crate::{Host, llama, piper, voxtral};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Actor {
+    Encoder,
     Thinker,
     Talker,
     Decoder,
@@ -24,7 +26,10 @@ impl Actor {
     pub fn feeds(self, next: Self) -> bool {
         matches!(
             (self, next),
-            (Self::Thinker, Self::Talker) | (Self::Talker, Self::Decoder) | (Self::Decoder, Self::Materializer)
+            (Self::Encoder, Self::Thinker)
+                | (Self::Thinker, Self::Talker)
+                | (Self::Talker, Self::Decoder)
+                | (Self::Decoder, Self::Materializer)
         )
     }
 }
@@ -45,9 +50,22 @@ pub struct Spec {
     pub cache_tokens: usize,
 }
 
+/// A stage's `options` table. Its keys are its family's own.
+pub type Options = serde_json::Map<String, serde_json::Value>;
+
+/// The bytes of device memory that a stage takes.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub weights: u64,
+    /// Activations and graphs, on CUDA.
+    pub workspace: u64,
+    pub per_cache_token: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Family {
     Llama,
+    Qwen3Omni,
     Piper,
     Voxtral,
 }
@@ -73,7 +91,11 @@ impl Family {
         let config = source.require(&entry.join("config.json"))?;
         let family = match read_json::<Config>(&config)?.model_type.as_str() {
             "llama" | "qwen2" | "qwen3" => llama::gather(source, entry, random_weights).map(|()| Self::Llama)?,
-            other => bail!("{} has the `model_type` {other:?}; llama, qwen2 and qwen3 are supported", config.display()),
+            "qwen3_omni_moe" => qwen3_omni::gather(source, entry, random_weights).map(|()| Self::Qwen3Omni)?,
+            other => bail!(
+                "{} has the `model_type` {other:?}; llama, qwen2, qwen3 and qwen3_omni_moe are supported",
+                config.display()
+            ),
         };
         Ok((family, folder_of(config)?))
     }
@@ -82,6 +104,7 @@ impl Family {
     pub fn pipeline(self) -> &'static str {
         match self {
             Self::Llama => include_str!("../../../configs/voice.toml"),
+            Self::Qwen3Omni => include_str!("../../../configs/qwen3-omni.toml"),
             Self::Piper => include_str!("../../../configs/speech.toml"),
             Self::Voxtral => voxtral::PIPELINE,
         }
@@ -90,13 +113,28 @@ impl Family {
     pub fn actors(self) -> &'static [Actor] {
         match self {
             Self::Llama => &[Actor::Thinker],
+            Self::Qwen3Omni => &[Actor::Encoder, Actor::Thinker, Actor::Talker, Actor::Decoder],
             Self::Piper | Self::Voxtral => &[Actor::Talker, Actor::Decoder],
         }
     }
 
-    pub fn load(self, actor: Actor, spec: &Spec, host: impl Host) -> Result<()> {
+    /// None for a family whose stages are small enough to need no plan.
+    pub fn footprint(self, actor: Actor, path: &Path, placement: Placement) -> Result<Option<Footprint>> {
+        (self == Self::Qwen3Omni).then(|| qwen3_omni::footprint(actor, path, placement)).transpose()
+    }
+
+    pub fn load(self, actor: Actor, spec: &Spec, options: &Options, host: impl Host) -> Result<()> {
+        if (self, actor) == (Self::Qwen3Omni, Actor::Talker) {
+            return host.autoregressive(qwen3_omni::Talker::load(spec, options)?);
+        }
+        if let Some(key) = options.keys().next() {
+            bail!("`options.{key}` is unknown: this {actor} takes no options");
+        }
         match (self, actor) {
             (Self::Llama, Actor::Thinker) => host.autoregressive(llama::Llama::load(spec)?),
+            (Self::Qwen3Omni, Actor::Encoder) => host.streaming(qwen3_omni::Encoder::load(spec)?),
+            (Self::Qwen3Omni, Actor::Thinker) => host.autoregressive(qwen3_omni::Thinker::load(spec)?),
+            (Self::Qwen3Omni, Actor::Decoder) => host.streaming(qwen3_omni::Decoder::load(spec)?),
             (Self::Piper, Actor::Talker) => host.streaming(piper::Talker::load(spec)?),
             (Self::Piper, Actor::Decoder) => host.streaming(piper::Decoder::load(spec)?),
             (Self::Voxtral, Actor::Talker | Actor::Decoder) => voxtral::load(actor, spec, host),

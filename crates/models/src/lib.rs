@@ -6,10 +6,11 @@ mod files;
 pub mod llama;
 mod model;
 pub mod piper;
+pub mod qwen3_omni;
 pub mod voxtral;
 pub mod wan;
 pub mod wire;
 
-pub use family::{Actor, Family, Spec};
+pub use family::{Actor, Family, Footprint, Options, Spec};
 pub use files::Fetch;
 pub use model::{Autoregressive, Host, Model, Output, Sequence, Streaming};

@@ -17,6 +17,11 @@ pub fn receive(raw: &RawTensor, kind: Kind, row: &[i64]) -> Result<Tensor> {
     Ok(Tensor::f_from_data_size(&raw.data, &shape, kind)?)
 }
 
+/// The same for activations, which come in the type that their producer computes in.
+pub fn receive_activations(raw: &RawTensor, row: &[i64]) -> Result<Tensor> {
+    receive(raw, if raw.dtype == Dtype::Bf16 { Kind::BFloat16 } else { Kind::Float }, row)
+}
+
 /// An output whose copy to the host has started.
 pub struct Outgoing {
     staged: Staged,

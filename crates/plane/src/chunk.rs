@@ -19,6 +19,8 @@ pub struct Chunk<T = RawTensor> {
 pub enum Payload<T = RawTensor> {
     /// A token of the reply, with the text that it settles.
     Token { id: u32, text: String },
+    /// What the next model starts from, such as embeddings. It goes to workers alone, and moves no offset.
+    Conditioning { name: String, tensor: T },
     /// Codes or latents, a row per frame. `pause_ms` of silence come first; `closes` marks the end of a phrase.
     Frames { frames: T, pause_ms: u32, closes: bool },
     /// Mono f32 audio.
@@ -53,9 +55,10 @@ pub trait Measured {
 impl<T> Payload<T> {
     pub fn tensor(&self) -> Option<&T> {
         match self {
-            Self::Frames { frames: tensor, .. } | Self::Samples { samples: tensor, .. } | Self::Bytes(tensor) => {
-                Some(tensor)
-            }
+            Self::Frames { frames: tensor, .. }
+            | Self::Samples { samples: tensor, .. }
+            | Self::Bytes(tensor)
+            | Self::Conditioning { tensor, .. } => Some(tensor),
             Self::Token { .. } | Self::End(_) => None,
         }
     }
@@ -63,6 +66,7 @@ impl<T> Payload<T> {
     pub fn try_map<U, E>(self, convert: impl FnOnce(T) -> Result<U, E>) -> Result<Payload<U>, E> {
         Ok(match self {
             Self::Token { id, text } => Payload::Token { id, text },
+            Self::Conditioning { name, tensor } => Payload::Conditioning { name, tensor: convert(tensor)? },
             Self::Frames { frames, pause_ms, closes } => Payload::Frames { frames: convert(frames)?, pause_ms, closes },
             Self::Samples { samples, rate } => Payload::Samples { samples: convert(samples)?, rate },
             Self::Bytes(bytes) => Payload::Bytes(convert(bytes)?),
@@ -89,6 +93,7 @@ impl<T: Measured> Payload<T> {
     pub fn units(&self) -> u64 {
         match self {
             Self::Token { .. } => 1,
+            Self::Conditioning { .. } => 0,
             _ => self.tensor().map_or(0, T::rows),
         }
     }

@@ -15,6 +15,7 @@ const LOW_BUFFER: Duration = Duration::from_millis(400);
 pub trait Work {
     fn need(&self) -> Need;
     /// Called only while the need is [`Need::Input`], so unread input holds back its producer.
+    /// An error that is a [`Fault`] reaches the client as it is.
     fn feed(&mut self, payload: Payload) -> anyhow::Result<()>;
 }
 
@@ -140,7 +141,7 @@ impl<W: Work, T: Measured> Desk<W, T> {
                 Err(error) => failed.push((id, error)),
             }
         }
-        failed.into_iter().for_each(|(id, error)| self.fail(id, Fault::internal(error)));
+        failed.into_iter().for_each(|(id, error)| self.fail(id, error.downcast().unwrap_or_else(Fault::internal)));
         ready.sort_unstable();
         ready.into_iter().map(|(.., id)| id).collect()
     }

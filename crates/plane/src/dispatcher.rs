@@ -272,7 +272,7 @@ impl Session {
                 chunk.payload
             }
             Payload::Bytes(bytes) => Payload::Bytes(bytes.data.slice(bytes.data.len().min(known as usize)..).into()),
-            Payload::Frames { .. } | Payload::Samples { .. } => bail!("a client cannot take unencoded audio"),
+            _ => bail!("a client takes only text and encoded files"),
         };
         *progress = Progress { offset: end, ended: fresh.is_end() };
         if self.inbox.is_empty() {

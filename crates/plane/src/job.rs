@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
+use crate::{Fault, Media, RawTensor, Turn};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -20,12 +20,11 @@ pub enum Input {
     Upstream,
     Chat(Vec<Turn>),
     Text(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Turn {
-    pub role: String,
-    pub content: String,
+    /// A conversation's media, for an encoder. `tracks` has each part's picture and then its sound, where it has them.
+    Media {
+        parts: Vec<Media>,
+        tracks: Vec<RawTensor>,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

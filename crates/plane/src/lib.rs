@@ -4,6 +4,7 @@
 //! that take the time as an argument, so a test can stall or kill any part of a pipeline without sleeping.
 
 mod chunk;
+mod conversation;
 mod desk;
 mod dispatcher;
 mod fault;
@@ -19,10 +20,11 @@ mod station;
 mod wire;
 
 pub use chunk::{CHUNK_OVERHEAD, Chunk, Dtype, Ending, Finish, Measured, Payload, RawTensor};
+pub use conversation::{Content, Media, Part, Picture, Turn};
 pub use desk::{Desk, Need, Order, Orders, Report, Work};
 pub use dispatcher::{Dispatcher, Itinerary, Leg, Ticket};
 pub use fault::{Fault, FaultKind};
-pub use job::{Input, Job, Sampling, Speech, Turn};
+pub use job::{Input, Job, Sampling, Speech};
 pub use links::{Effect, LinkEvent, LinkId, Links, Node, PEER_TIMEOUT, TICK};
 pub use message::{Hello, Load, Message, Profile, RequestId, Trace};
 pub use network::Network;

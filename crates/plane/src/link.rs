@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 
 use crate::wire::{MAX_FRAME_BYTES, MAX_TENSOR_BYTES, Packet, Part, Stamp};
-use crate::{Measured, Message, RequestId};
+use crate::{Measured, Message, RawTensor, RequestId};
 
 /// The bytes that may be sent but unread. The peer returns them on receipt, whoever consumes them and whenever,
 /// so a paused request takes none.
@@ -57,16 +57,17 @@ impl Link {
 
     pub fn send(&mut self, mut message: Message) -> Result<()> {
         let request = message.request();
-        let mut data = Bytes::new();
-        if let Some(tensor) = message.tensor_mut() {
+        let mut fragments = Vec::new();
+        for tensor in message.tensors_mut() {
             ensure!(tensor.bytes() == tensor.data.len() as u64, "a tensor's data does not fill its shape");
             check_tensor_size(tensor.bytes())?;
-            data = std::mem::take(&mut tensor.data);
+            let data = std::mem::take(&mut tensor.data);
+            fragments.extend(data.chunks(MAX_FRAME_BYTES).map(|fragment| data.slice_ref(fragment)));
         }
         let header = Part::Message(message).encode();
         Part::check_size(&header)?;
 
-        let mut fragments = data.chunks(MAX_FRAME_BYTES).map(|fragment| data.slice_ref(fragment));
+        let mut fragments = fragments.into_iter();
         let turn = self.queues.iter().position(|(owner, _)| *owner == request).unwrap_or_else(|| {
             self.queues.push_back((request, VecDeque::new()));
             self.queues.len() - 1
@@ -133,7 +134,10 @@ impl Link {
     }
 
     fn assemble(&mut self, mut message: Message, mut buffer: Vec<u8>, data: Bytes) -> Result<Option<Message>> {
-        let (Some(request), Some(tensor)) = (message.request(), message.tensor_mut()) else {
+        let unfilled = |tensor: &RawTensor| tensor.data.is_empty() && tensor.bytes() > 0;
+        let (Some(request), Some(tensor)) =
+            (message.request(), message.tensors_mut().iter_mut().find(|tensor| unfilled(tensor)))
+        else {
             ensure!(data.is_empty(), "data came with a message that has no tensor");
             return Ok(Some(message));
         };
@@ -149,12 +153,14 @@ impl Link {
         }
         if buffer.is_empty() && data.len() == missing {
             tensor.data = data;
-            return Ok(Some(message));
+        } else {
+            buffer.reserve_exact(missing);
+            buffer.extend_from_slice(&data);
+            if data.len() == missing {
+                tensor.data = std::mem::take(&mut buffer).into();
+            }
         }
-        buffer.reserve_exact(missing);
-        buffer.extend_from_slice(&data);
-        if data.len() == missing {
-            tensor.data = buffer.into();
+        if !message.tensors_mut().iter().any(unfilled) {
             return Ok(Some(message));
         }
         ensure!(self.partial.insert(request, (message, buffer)).is_none(), "a message came inside another");
@@ -181,7 +187,7 @@ fn check_tensor_size(bytes: u64) -> Result<()> {
 mod tests {
     use super::*;
     use crate::message::Body;
-    use crate::{Chunk, Payload, Trace};
+    use crate::{Chunk, Input, Job, Payload, Trace};
 
     fn data(number: u64, bytes: usize) -> Message {
         let content = Bytes::from_iter((0..bytes).map(|at| (at % 251) as u8));
@@ -215,6 +221,17 @@ mod tests {
             deliver(&mut sender, receiver.poll().unwrap()).unwrap();
         }
         assert!(arrived == [small, large]);
+    }
+
+    #[test]
+    fn a_job_carries_tracks_of_any_size_outside_its_header() {
+        let tracks = [MAX_FRAME_BYTES + 1, 0, 3].map(|bytes| Bytes::from(vec![bytes as u8; bytes]).into()).into();
+        let job = Box::new(Job { input: Input::Media { parts: Vec::new(), tracks }, ..Job::default() });
+        let (id, body) = (RequestId { number: 1, attempt: 0 }, Body::Reserve { job, inputs: Vec::new() });
+        let (message, (mut sender, mut receiver)) = (Message::Request { id, trace: Trace::default(), body }, pair());
+        sender.send(message.clone()).unwrap();
+        let arrived = std::iter::from_fn(|| sender.poll()).map(|packet| deliver(&mut receiver, packet).unwrap());
+        assert!(arrived.eq([None, None, Some(message)]));
     }
 
     #[test]

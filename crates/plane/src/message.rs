@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Chunk, Fault, Job, RawTensor};
+use crate::{Chunk, Fault, Input, Job, RawTensor};
 
 /// One attempt at a client's request. A resumed request is a new attempt, so late messages of the old one miss it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -115,13 +115,22 @@ impl Message {
         }
     }
 
-    /// The tensor that travels beside this message's header.
-    pub(crate) fn tensor_mut(&mut self) -> Option<&mut RawTensor> {
-        use crate::Payload::{Bytes, Frames, Samples};
-        let Self::Request { body: Body::Data { chunk, .. }, .. } = self else { return None };
-        match &mut chunk.payload {
-            Frames { frames: tensor, .. } | Samples { samples: tensor, .. } | Bytes(tensor) => Some(tensor),
-            _ => None,
+    /// The tensors that travel beside this message's header.
+    pub(crate) fn tensors_mut(&mut self) -> &mut [RawTensor] {
+        use crate::Payload::{Bytes, Conditioning, Frames, Samples};
+        match self {
+            Self::Request { body: Body::Data { chunk, .. }, .. } => match &mut chunk.payload {
+                Frames { frames: tensor, .. }
+                | Samples { samples: tensor, .. }
+                | Bytes(tensor)
+                | Conditioning { tensor, .. } => std::slice::from_mut(tensor),
+                _ => &mut [],
+            },
+            Self::Request { body: Body::Reserve { job, .. }, .. } => match &mut job.input {
+                Input::Media { tracks, .. } => tracks,
+                _ => &mut [],
+            },
+            _ => &mut [],
         }
     }
 }

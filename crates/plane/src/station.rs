@@ -8,7 +8,7 @@ use anyhow::Context;
 use crate::inlet::Inlet;
 use crate::message::{Body, Destination, LegIndex, Source};
 use crate::{
-    Chunk, Fault, FaultKind, Hello, Job, LinkEvent, LinkId, Links, Load, Message, Node, Order, Orders, Report,
+    Chunk, Fault, FaultKind, Hello, Job, LinkEvent, LinkId, Links, Load, Message, Node, Order, Orders, Payload, Report,
     RequestId, Trace,
 };
 
@@ -19,6 +19,8 @@ struct Outlet {
     link: LinkId,
     to: Destination,
     consumed: u64,
+    /// The chunks that this consumer was spared, and their cost.
+    spared: (u64, u64),
 }
 
 #[derive(PartialEq)]
@@ -134,8 +136,14 @@ impl<W> Station<W> {
 
     fn publish(&mut self, id: RequestId, chunk: Chunk) {
         let Some(visit) = self.visits.get_mut(&id) else { return };
-        let sent = visit.outlets.iter().try_for_each(|outlet| {
-            let body = Body::Data { from: outlet.to.from, chunk: chunk.clone() };
+        let for_workers = matches!(chunk.payload, Payload::Conditioning { .. });
+        let sent = visit.outlets.iter_mut().try_for_each(|outlet| {
+            if for_workers && outlet.to.address.is_none() {
+                outlet.spared = (outlet.spared.0 + 1, outlet.spared.1 + chunk.payload.cost());
+                return Ok(());
+            }
+            let chunk = Chunk { seq: chunk.seq - outlet.spared.0, ..chunk.clone() };
+            let body = Body::Data { from: outlet.to.from, chunk };
             self.links.send(outlet.link, Message::Request { id, trace: visit.trace, body })
         });
         if let Err(error) = sent {
@@ -143,6 +151,8 @@ impl<W> Station<W> {
         } else if chunk.payload.is_end() {
             visit.phase = Phase::Delivering;
             release_producers(&mut self.links, id, visit);
+        } else if for_workers {
+            self.pass_on_credit(id);
         }
     }
 
@@ -173,7 +183,7 @@ impl<W> Station<W> {
         for to in outputs {
             let address = to.address.as_ref().unwrap_or(gateway);
             let link = *self.consumers.entry(address.clone()).or_insert_with(|| self.links.dial(address));
-            visit.outlets.push(Outlet { link, to, consumed: 0 });
+            visit.outlets.push(Outlet { link, to, consumed: 0, spared: (0, 0) });
         }
         visit.phase = Phase::Running;
         self.pass_on_credit(id);
@@ -182,7 +192,7 @@ impl<W> Station<W> {
     /// The slowest consumer sets the pace. With none left, the work is over.
     fn pass_on_credit(&mut self, id: RequestId) {
         let Some(visit) = self.visits.get(&id).filter(|visit| visit.phase != Phase::Reserved) else { return };
-        match visit.outlets.iter().map(|outlet| outlet.consumed).min() {
+        match visit.outlets.iter().map(|outlet| outlet.consumed.saturating_add(outlet.spared.1)).min() {
             Some(consumed) => self.orders.push(id, Order::Limit(consumed.saturating_add(self.hello.profile.window))),
             None => self.close(id, Some(Body::Done)),
         }

@@ -6,15 +6,17 @@ use base64::prelude::*;
 use bytes::Bytes;
 use media::AudioFormat;
 use models::Actor;
-use plane::{Ending, Fault, Input, Itinerary, Turn};
+use plane::{Ending, Fault, Itinerary};
 use serde_json::{Value, json};
 
+use super::fields::MAX_BODY_BYTES;
+use super::messages::Messages;
 use super::plan::Plan;
 use super::streaming::{event_stream, respond, server_sent_event};
 use super::{ApiError, Fields, unix_time};
 use crate::gateway::{Event, Gateway, Origin, Reply};
 
-const MAX_MESSAGES: usize = 4096;
+const MAX_BODY_BYTES_WITH_MEDIA: usize = 64 << 20;
 
 pub struct Request {
     pub itinerary: Itinerary,
@@ -33,7 +35,7 @@ impl Request {
         let spoken = modalities.iter().any(|name| name == "audio");
         let (last, param) = if spoken { (Actor::Materializer, "modalities") } else { (Actor::Thinker, "model") };
         let mut plan = Plan::new(gateway, &mut fields, (Actor::Thinker, last), param)?;
-        let turns = read_messages(&mut fields)?;
+        let messages = Messages::read(&mut fields, plan.encoder().is_some())?;
         let format = match (spoken, fields.object("audio")?) {
             (false, None) => None,
             (false, Some(_)) => Err(fields.invalid("audio", "has no effect unless `modalities` holds audio"))?,
@@ -51,9 +53,10 @@ impl Request {
         stream_options.finish()?;
         allow_neutral_options(&mut fields)?;
         fields.finish()?;
+        let (turns, media) = messages.decode(&gateway.pipeline.config.media_hosts).await?;
         Ok(Self {
             model: plan.model.clone(),
-            itinerary: plan.itinerary(Input::Chat(turns)),
+            itinerary: plan.chat_itinerary(turns, media),
             format,
             stream,
             include_usage,
@@ -77,61 +80,11 @@ fn allow_neutral_options(fields: &mut Fields) -> Result<(), Fault> {
     options.into_iter().try_for_each(|(name, neutral)| fields.allow(name, neutral))
 }
 
-fn read_messages(fields: &mut Fields) -> Result<Vec<Turn>, Fault> {
-    let messages: Vec<Value> = fields.require("messages")?;
-    if !(1..=MAX_MESSAGES).contains(&messages.len()) {
-        return Err(
-            fields.invalid("messages", format_args!("must have 1 to {MAX_MESSAGES} entries, got {}", messages.len()))
-        );
-    }
-    let turns = messages
-        .into_iter()
-        .enumerate()
-        .map(|(index, message)| read_turn(fields.nested(&format!("messages[{index}]"), message)?));
-    let turns = turns.collect::<Result<Vec<_>, _>>()?;
-    if turns.iter().all(|turn| turn.content.trim().is_empty()) {
-        return Err(fields.invalid("messages", "must not all be blank"));
-    }
-    Ok(turns)
-}
-
-fn read_turn(mut message: Fields) -> Result<Turn, Fault> {
-    let role = match message.require::<String>("role")?.as_str() {
-        "developer" => "system".into(),
-        role @ ("system" | "user" | "assistant") => role.into(),
-        other => {
-            return Err(
-                message.invalid("role", format_args!("must be system, developer, user or assistant, got {other:?}"))
-            );
-        }
-    };
-    // A reply that is sent back as it came has its words in both places.
-    let transcript = message.take::<Value>("audio")?.and_then(|mut audio| audio.get_mut("transcript").map(Value::take));
-    let content = match message.take("content")?.or(transcript) {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => {
-            let text = |(index, part)| read_text_part(message.nested(&format!("content[{index}]"), part)?);
-            parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n")
-        }
-        _ => return Err(message.invalid("content", "must be a string or a list of parts")),
-    };
-    message.skip(&["name", "annotations", "refusal"]);
-    message.allow("tool_calls", &[json!([])])?;
-    message.finish().map(|()| Turn { role, content })
-}
-
-fn read_text_part(mut part: Fields) -> Result<String, Fault> {
-    match part.require::<String>("type")?.as_str() {
-        "text" => part.require("text"),
-        other => {
-            Err(part.invalid("type", format_args!("must be text, as this pipeline takes nothing else; got {other:?}")))
-        }
-    }
-}
-
 pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
+    let takes_media = gateway.pipeline.stages.iter().any(|stage| stage.actor == Actor::Encoder);
+    let limit = if takes_media { MAX_BODY_BYTES_WITH_MEDIA } else { MAX_BODY_BYTES };
     let Request { itinerary, model, format, stream, include_usage } =
-        Request::read(&gateway, Fields::receive(body).await?).await?;
+        Request::read(&gateway, Fields::receive_up_to(body, limit).await?).await?;
     let reply = gateway.open(*origin, itinerary).await?;
     let mut completion =
         Completion { id: origin.id(), created: unix_time(), model, format, include_usage, begun: false };

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::ApiError;
 
-const MAX_BODY_BYTES: usize = 2 << 20;
+pub const MAX_BODY_BYTES: usize = 2 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -23,10 +23,14 @@ pub struct Fields {
 
 impl Fields {
     pub async fn receive(body: web::Payload) -> Result<Self, ApiError> {
+        Self::receive_up_to(body, MAX_BODY_BYTES).await
+    }
+
+    pub async fn receive_up_to(body: web::Payload, limit: usize) -> Result<Self, ApiError> {
         let unreadable = |problem: &dyn Display| {
             ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not JSON: {problem}"))
         };
-        let bytes = tokio::time::timeout(BODY_TIMEOUT, body.to_bytes_limited(MAX_BODY_BYTES))
+        let bytes = tokio::time::timeout(BODY_TIMEOUT, body.to_bytes_limited(limit))
             .await
             .map_err(|_| {
                 ApiError::new(
@@ -39,7 +43,7 @@ impl Fields {
                 ApiError::new(
                     StatusCode::PAYLOAD_TOO_LARGE,
                     "body_too_large",
-                    format!("the body is over the limit of {MAX_BODY_BYTES} bytes"),
+                    format!("the body is over the limit of {limit} bytes"),
                 )
             })?
             .map_err(|error| unreadable(&error))?;

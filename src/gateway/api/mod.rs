@@ -1,8 +1,10 @@
 //! OpenAI's API, a module for each endpoint.
 
+mod attachments;
 pub mod chat;
 mod error;
 mod fields;
+mod messages;
 pub mod operations;
 mod plan;
 pub mod speech;

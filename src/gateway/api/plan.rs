@@ -3,7 +3,7 @@
 use actix_web::http::StatusCode;
 use media::AudioFormat;
 use models::Actor;
-use plane::{Fault, Input, Itinerary, Job, Leg, Sampling, Speech};
+use plane::{Fault, Input, Itinerary, Job, Leg, Sampling, Speech, Turn};
 use serde_json::{Value, json};
 
 use super::{ApiError, Fields};
@@ -149,6 +149,22 @@ impl<'a> Plan<'a> {
             }
         }
         Ok(())
+    }
+
+    pub fn encoder(&self) -> Option<&'a Stage> {
+        self.gateway.pipeline.encoder_of(self.route[0])
+    }
+
+    /// A conversation visits the encoder only if it has media.
+    pub fn chat_itinerary(self, turns: Vec<Turn>, media: Option<Input>) -> Itinerary {
+        let encoding = self.encoder().zip(media);
+        let mut legs = self.itinerary(Input::Chat(turns));
+        if let Some((encoder, input)) = encoding {
+            legs.iter_mut().flat_map(|leg| &mut leg.feeds).for_each(|next| *next += 1);
+            let job = Job { input, sampling: encoder.settings.sampling.clone(), ..Job::default() };
+            legs.insert(0, Leg { stage: encoder.name.clone(), job, feeds: vec![1], to_client: false });
+        }
+        legs
     }
 
     /// The client hears from the last stage, and reads what a thinker writes.

@@ -1,20 +1,24 @@
 //! What every thinker shares: the prompt format of its checkpoint, and the making of a reply from tokens.
 
+mod conversation;
 mod reply;
 mod stop;
 mod template;
+mod vocabulary;
 
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use compute::Strategy;
-use plane::{CHUNK_OVERHEAD, Fault, Input, Job, Sampling};
+use plane::{CHUNK_OVERHEAD, Content, Fault, Input, Job, Part, Sampling, Turn};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokenizers::{EncodeOptions, Tokenizer};
 
+pub use conversation::Conversation;
 pub use reply::Reply;
-use template::Template;
+pub(crate) use template::Template;
+pub(crate) use vocabulary::{byte_level_tokenizer, made_up_tokenizer};
 
 use crate::files::read_optional_json;
 
@@ -60,13 +64,23 @@ impl ChatFormat {
     ) -> Result<Self> {
         let path = folder.join("tokenizer.json");
         let (tokenizer, template) = match made_up && !path.exists() {
-            true => (byte_tokenizer()?, Template::plain()?),
+            true => (made_up_tokenizer(vocabulary, &[])?, Template::plain()?),
             false => {
                 let tokenizer =
                     tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()));
                 (tokenizer?, Template::load(folder)?)
             }
         };
+        Self::new(folder, (tokenizer, template), eos, vocabulary, context)
+    }
+
+    pub(crate) fn new(
+        folder: &Path,
+        (tokenizer, template): (Tokenizer, Template),
+        eos: Option<TokenIds>,
+        vocabulary: usize,
+        context: usize,
+    ) -> Result<Self> {
         let generation: GenerationConfig = read_optional_json(&folder.join("generation_config.json"))?;
         let stop_tokens = match generation.eos_token_id.or(eos) {
             Some(TokenIds::One(id)) => vec![id],
@@ -86,13 +100,45 @@ impl ChatFormat {
         self.context as u64 * (CHUNK_OVERHEAD + MAX_TOKEN_BYTES as u64)
     }
 
-    /// Validates a job, and returns its prompt and the reply to come.
-    pub fn begin(&self, job: Job) -> Result<(Vec<u32>, Reply), Fault> {
-        let Input::Chat(turns) = &job.input else { return Err(Fault::invalid("messages", "is required")) };
-        let text = self.template.render(turns)?;
+    /// Validates a job for a model that reads only text.
+    pub fn begin(&self, job: Job) -> Result<Conversation, Fault> {
+        let message = |Turn { role, content }: &Turn| {
+            let text = |part: &Part| match part {
+                Part::Text(text) => Ok(text.clone()),
+                Part::Media(media) => {
+                    Err(Fault::invalid(&media.param, "must be text, as this model takes nothing else"))
+                }
+            };
+            let content = match content {
+                Content::Text(text) => text.clone(),
+                Content::Parts(parts) => parts.iter().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"),
+            };
+            Ok(json!({"role": role, "content": content}))
+        };
+        let prompt = self.encode(&turns(&job)?.iter().map(message).collect::<Result<Vec<_>, Fault>>()?)?;
+        self.converse(job, &prompt)
+    }
+
+    /// `messages` are as the template takes them.
+    pub(crate) fn encode(&self, messages: &[Value]) -> Result<Vec<u32>, Fault> {
+        let text = self.template.render(messages)?;
         let options = EncodeOptions::no_specials().without_padding().without_truncation();
         let encoded = self.tokenizer.encode(text.as_str(), &options).wait().map_err(Fault::internal)?;
-        let prompt: Vec<u32> = encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect();
+        Ok(encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect())
+    }
+
+    pub(crate) fn check_length(&self, length: usize) -> Result<(), Fault> {
+        let context = self.context;
+        if !(1..context).contains(&length) {
+            let problem =
+                format!("must make 1 to {} tokens, to leave room in a context of {context}; got {length}", context - 1);
+            return Err(Fault::invalid("messages", problem));
+        }
+        Ok(())
+    }
+
+    /// Checks that the prompt and the reply to come fit the model.
+    pub(crate) fn converse(&self, job: Job, prompt: &[u32]) -> Result<Conversation, Fault> {
         if let Some(id) = prompt.iter().chain(&job.journal).find(|&&id| id as usize >= self.vocabulary) {
             return Err(Fault::invalid(
                 "messages",
@@ -100,11 +146,7 @@ impl ChatFormat {
             ));
         }
         let (length, context) = (prompt.len(), self.context);
-        if !(1..context).contains(&length) {
-            let problem =
-                format!("must make 1 to {} tokens, to leave room in a context of {context}; got {length}", context - 1);
-            return Err(Fault::invalid("messages", problem));
-        }
+        self.check_length(length)?;
         let (sampling, room) = (job.sampling.or(&self.defaults), context - length);
         let max_tokens = sampling.max_tokens.map_or(room.min(DEFAULT_MAX_TOKENS), |limit| limit as usize);
         if max_tokens > room {
@@ -113,9 +155,13 @@ impl ChatFormat {
             );
             return Err(Fault::invalid("max_tokens", problem));
         }
-        let reply = Reply::new(self, &prompt, sampling, max_tokens);
-        Ok((prompt, reply))
+        Ok(Conversation::new(prompt, Reply::new(self, prompt, sampling, max_tokens), job.journal))
     }
+}
+
+pub(crate) fn turns(job: &Job) -> Result<&[Turn], Fault> {
+    let Input::Chat(turns) = &job.input else { return Err(Fault::invalid("messages", "is required")) };
+    Ok(turns)
 }
 
 /// With no temperature given, a model is greedy unless an option only makes sense when it samples.
@@ -129,13 +175,4 @@ pub fn strategy(sampling: &Sampling) -> Strategy {
         presence_penalty: sampling.presence_penalty.unwrap_or(0.0),
         frequency_penalty: sampling.frequency_penalty.unwrap_or(0.0),
     }
-}
-
-/// For random weights: a token for each printable ASCII character.
-fn byte_tokenizer() -> Result<Tokenizer> {
-    let vocabulary: serde_json::Map<_, _> =
-        (' '..='~').zip(0..).map(|(symbol, id)| (symbol.into(), id.into())).collect();
-    let model = json!({"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": " "});
-    let file = json!({"version": "1.0", "added_tokens": [], "model": model, "decoder": {"type": "Fuse"}});
-    tokenizers::from_str(&file.to_string()).map_err(|error| anyhow!(error))
 }

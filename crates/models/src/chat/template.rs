@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
-use plane::{Fault, Turn};
+use plane::Fault;
 use serde_json::{Map, Value, json};
 
 use crate::files::read_json;
@@ -26,6 +26,12 @@ impl Template {
                 std::fs::read_to_string(&own_path).with_context(|| format!("cannot read {}", own_path.display()))?;
             (own_path, source.trim_start_matches('\u{feff}').into())
         } else {
+            // A model with a processor keeps the template in a file of the processor's.
+            let processors = folder.join("chat_template.json");
+            let (config_path, config) = match processors.exists() {
+                true => (processors.clone(), read_json(&processors)?),
+                false => (config_path, config.clone()),
+            };
             let source = match config.get("chat_template") {
                 Some(Value::Array(named)) => {
                     named.iter().find(|one| one["name"] == "default").map(|one| &one["template"])
@@ -50,7 +56,7 @@ impl Template {
         Self::new("{% for message in messages %}{{ message.content }}{% endfor %}", Map::new())
     }
 
-    fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self> {
+    pub fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -68,8 +74,9 @@ impl Template {
         self.special_tokens.get("eos_token")?.as_str()
     }
 
-    pub fn render(&self, turns: &[Turn]) -> Result<String, Fault> {
-        let mut variables = json!({"messages": turns, "add_generation_prompt": true, "tools": null, "documents": null});
+    pub fn render(&self, messages: &[Value]) -> Result<String, Fault> {
+        let mut variables =
+            json!({"messages": messages, "add_generation_prompt": true, "tools": null, "documents": null});
         self.special_tokens.iter().for_each(|(name, token)| variables[name] = token.clone());
         let rendered = self.environment.get_template("chat").and_then(|template| template.render(Serde(&variables)));
         rendered.map_err(|error| {
@@ -84,7 +91,7 @@ mod tests {
 
     fn render(source: &str, content: &str) -> Result<String, Fault> {
         let tokens = Map::from_iter([("bos_token".into(), "<s>".into())]);
-        Template::new(source, tokens).unwrap().render(&[Turn { role: "user".into(), content: content.into() }])
+        Template::new(source, tokens).unwrap().render(&[json!({"role": "user", "content": content})])
     }
 
     #[test]

@@ -6,14 +6,15 @@ mod network;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-use compute::{BLOCK, Checkpoint, Draws, Graphs, KvCache, Layout, Sampler, Span};
-use plane::{Intake, Need, Payload, Profile, Work};
+use anyhow::Result;
+use compute::{Checkpoint, Draws, Graphs, KvCache, Layout, Sampler, Span};
+use plane::{Intake, Profile};
 
-use crate::chat::{ChatFormat, Reply};
+use crate::chat::{ChatFormat, Conversation};
 use crate::files::gather_weights;
-use crate::{Autoregressive, Fetch, Model, Output, Sequence, Spec};
+use crate::{Autoregressive, Fetch, Model, Output, Spec};
 use config::Config;
+pub(crate) use network::LayerShape;
 use network::Network;
 
 pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) -> Result<()> {
@@ -32,14 +33,6 @@ pub struct Llama {
     format: Arc<ChatFormat>,
     cache: KvCache,
     graphs: Graphs,
-}
-
-pub struct Conversation {
-    /// The prompt, then the reply.
-    tokens: Vec<u64>,
-    reply: Reply,
-    /// The reply of an earlier attempt. All but its last token are prefilled, and it stands in for the first draw.
-    journal: Vec<u32>,
 }
 
 impl Llama {
@@ -83,18 +76,12 @@ impl Model for Llama {
 
     fn intake(&self) -> Intake<Conversation> {
         let format = self.format.clone();
-        Box::new(move |job| {
-            let journal = job.journal.clone();
-            let (prompt, reply) = format.begin(job)?;
-            let known = prompt.iter().chain(&journal[..journal.len().saturating_sub(1)]);
-            Ok(Conversation { tokens: known.map(|&token| token.into()).collect(), reply, journal })
-        })
+        Box::new(move |job| format.begin(job))
     }
 
     fn warm_up(&mut self) -> Result<()> {
         for rows in self.cache.warm_up_sizes() {
-            let span = Span { positions: 0..rows, blocks: (0..rows.div_ceil(BLOCK) as u32).collect(), completes: true };
-            self.draw(vec![0; rows], vec![span], [])?;
+            self.draw(vec![0; rows], vec![Span::first(rows)], [])?;
         }
         Ok(())
     }
@@ -108,7 +95,7 @@ impl Autoregressive for Llama {
     }
 
     fn run(&mut self, states: &[&Conversation], spans: Vec<Span>) -> Result<Vec<i64>> {
-        let rows = states.iter().zip(&spans).flat_map(|(state, span)| &state.tokens[span.positions.clone()]);
+        let rows = states.iter().zip(&spans).flat_map(|(state, span)| &state.keys[span.positions.clone()]);
         let tokens = rows.map(|&token| token as i64).collect();
         let drawing = states.iter().zip(&spans).filter(|(_, span)| span.completes);
         let samplers: Vec<_> = drawing.map(|(state, _)| &state.reply.sampler).collect();
@@ -116,29 +103,6 @@ impl Autoregressive for Llama {
     }
 
     fn commit(&self, state: &mut Conversation, drawn: i64) -> Result<Vec<Output>> {
-        let mut tokens = std::mem::take(&mut state.journal);
-        if tokens.is_empty() {
-            tokens.push(u32::try_from(drawn).ok().context("the model's logits are not finite")?);
-        }
-        state.tokens.extend(tokens.last().map(|&token| u64::from(token)));
-        let outputs = tokens.into_iter().map(|token| state.reply.push(token)).collect::<Result<Vec<_>>>()?;
-        Ok(outputs.into_iter().flatten().collect())
-    }
-}
-
-impl Work for Conversation {
-    /// The window covers the whole reply.
-    fn need(&self) -> Need {
-        Need::Credit(0)
-    }
-
-    fn feed(&mut self, _: Payload) -> Result<()> {
-        bail!("this thinker takes no input from another stage")
-    }
-}
-
-impl Sequence for Conversation {
-    fn keys(&self) -> &[u64] {
-        &self.tokens
+        state.commit(drawn)
     }
 }

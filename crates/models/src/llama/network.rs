@@ -47,29 +47,49 @@ impl Network {
 }
 
 fn layer(config: &Config, weights: &Weights) -> Result<Layer> {
-    let (width, inner, heads @ Heads { query, kv, dim }) =
-        (config.hidden_size, config.intermediate_size, config.heads());
-    let (attention, mlp) = (weights.at("self_attn"), weights.at("mlp"));
-    let norm = |weights: Weights, width| RmsNorm::load(&weights, width, config.rms_norm_eps);
-    // Qwen2 has biases on the way in alone, and its config does not say so.
-    let (bias_in, bias_out) =
-        if config.model_type == "qwen2" { (true, false) } else { (config.attention_bias, config.attention_bias) };
-    let qkv = [("q_proj", query * dim), ("k_proj", kv * dim), ("v_proj", kv * dim)];
-    Ok(Layer {
-        attention_norm: norm(weights.at("input_layernorm"), width)?,
-        attention: Attention {
-            heads,
-            qkv: Linear::load(&attention, &qkv, width, bias_in)?,
-            head_norms: match config.model_type.as_str() {
-                "qwen3" => Some([norm(attention.at("q_norm"), dim)?, norm(attention.at("k_norm"), dim)?]),
-                _ => None,
+    let shape = LayerShape {
+        width: config.hidden_size,
+        heads: config.heads(),
+        epsilon: config.rms_norm_eps,
+        // Qwen2 has biases on the way in alone, and its config does not say so.
+        biases: if config.model_type == "qwen2" {
+            (true, false)
+        } else {
+            (config.attention_bias, config.attention_bias)
+        },
+        head_norms: config.model_type == "qwen3",
+    };
+    shape.load(weights, GatedMlp::load(&weights.at("mlp"), shape.width, config.intermediate_size, config.mlp_bias)?)
+}
+
+/// A layer as Llama and its descendants name it.
+pub struct LayerShape {
+    pub width: i64,
+    pub heads: Heads,
+    pub epsilon: f64,
+    /// On the way into attention, and out of it.
+    pub biases: (bool, bool),
+    pub head_norms: bool,
+}
+
+impl LayerShape {
+    pub fn load<M>(&self, weights: &Weights, mlp: M) -> Result<Layer<M>> {
+        let (width, Heads { query, kv, dim }, attention) = (self.width, self.heads, weights.at("self_attn"));
+        let norm = |weights: Weights, width| RmsNorm::load(&weights, width, self.epsilon);
+        let qkv = [("q_proj", query * dim), ("k_proj", kv * dim), ("v_proj", kv * dim)];
+        Ok(Layer {
+            attention_norm: norm(weights.at("input_layernorm"), width)?,
+            attention: Attention {
+                heads: self.heads,
+                qkv: Linear::load(&attention, &qkv, width, self.biases.0)?,
+                head_norms: match self.head_norms {
+                    true => Some([norm(attention.at("q_norm"), dim)?, norm(attention.at("k_norm"), dim)?]),
+                    false => None,
+                },
+                out: Linear::load(&attention, &[("o_proj", width)], query * dim, self.biases.1)?,
             },
-            out: Linear::load(&attention, &[("o_proj", width)], query * dim, bias_out)?,
-        },
-        mlp_norm: norm(weights.at("post_attention_layernorm"), width)?,
-        mlp: GatedMlp {
-            gate_up: Linear::load(&mlp, &[("gate_proj", inner), ("up_proj", inner)], width, config.mlp_bias)?,
-            down: Linear::load(&mlp, &[("down_proj", width)], inner, config.mlp_bias)?,
-        },
-    })
+            mlp_norm: norm(weights.at("post_attention_layernorm"), width)?,
+            mlp,
+        })
+    }
 }

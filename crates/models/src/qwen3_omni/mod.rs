@@ -1,0 +1,103 @@
+//! Qwen3-Omni: text, sound and pictures in; text and speech out.
+//!
+//! The encoder sends the thinker a tensor for each track. The thinker sends the talker a [`briefing`] and then its
+//! tokens. The talker sends the decoder a row of codes for each frame.
+
+mod audio;
+mod backbone;
+mod briefing;
+mod code2wav;
+mod config;
+mod decoder;
+mod encoder;
+mod predictor;
+mod prompt;
+mod script;
+mod talker;
+mod thinker;
+mod tower;
+mod tracks;
+mod vision;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use compute::{Checkpoint, Placement, Weights};
+pub use decoder::Decoder;
+pub use encoder::Encoder;
+pub use talker::Talker;
+pub use thinker::Thinker;
+
+use crate::files::gather_weights;
+use crate::{Actor, Fetch, Footprint, Spec};
+use config::Config;
+
+pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) -> Result<()> {
+    // Optional files come first, so a cache that has the rest is whole.
+    for name in ["generation_config.json", "chat_template.json", "chat_template.jinja"] {
+        source.find(&folder.join(name))?;
+    }
+    for name in ["preprocessor_config.json", "tokenizer_config.json", "merges.txt", "vocab.json"] {
+        let name = folder.join(name);
+        if random_weights { source.find(&name).map(drop) } else { source.require(&name).map(drop) }?;
+    }
+    if random_weights { Ok(()) } else { gather_weights(source, folder, "model") }
+}
+
+/// The stage that answers for a tensor. Any name has one, so no extra tensor goes unnoticed.
+fn owner(name: &str) -> Actor {
+    match name.split('.').collect::<Vec<_>>()[..] {
+        ["thinker", "audio_tower" | "visual", ..] => Actor::Encoder,
+        ["talker", ..] => Actor::Talker,
+        ["code2wav", ..] => Actor::Decoder,
+        _ => Actor::Thinker,
+    }
+}
+
+fn load_network<N>(spec: &Spec, actor: Actor, load: fn(&Config, &Weights) -> Result<N>) -> Result<(Config, N)> {
+    let config = Config::read(&spec.path)?;
+    let checkpoint = match spec.random_weights {
+        true => Checkpoint::random(spec.placement),
+        false => Checkpoint::open(&spec.path, "model", spec.placement)?,
+    };
+    let network = load(&config, &checkpoint.root())?;
+    checkpoint.check_all_used(|name| owner(name) == actor)?;
+    Ok((config, network))
+}
+
+/// The name and shape of each tensor that a stage loads.
+fn tensors(config: &Config, actor: Actor) -> Result<BTreeMap<String, Vec<i64>>> {
+    let checkpoint = Checkpoint::hollow();
+    match actor {
+        Actor::Encoder => drop(encoder::Towers::load(config, &checkpoint.root())?),
+        Actor::Thinker => drop(thinker::Network::load(config, &checkpoint.root())?),
+        Actor::Talker => drop(talker::Network::load(config, &checkpoint.root())?),
+        Actor::Decoder => drop(code2wav::Code2Wav::load(config, &checkpoint.root())?),
+        _ => bail!("a Qwen3-Omni model cannot be a {actor}"),
+    }
+    Ok(checkpoint.asked())
+}
+
+pub(crate) fn footprint(actor: Actor, folder: &Path, placement: Placement) -> Result<Footprint> {
+    let config = Config::read(folder)?;
+    let values: i64 = tensors(&config, actor)?.values().map(|shape| shape.iter().product::<i64>()).sum();
+    let (thinker, talker) = (&config.thinker_config.text_config, &config.talker_config.text_config);
+    // The workspaces are estimates for the published sizes.
+    let (workspace_mib, per_token) = match actor {
+        Actor::Thinker => (1536, thinker.cache_values() + thinker.hidden_size),
+        Actor::Talker => (1536, talker.cache_values()),
+        Actor::Decoder => (3072, 0),
+        _ => (2048, 0),
+    };
+    let width = placement.kind().elt_size_in_bytes() as u64;
+    Ok(Footprint {
+        // The CPU keeps matrices in bf16, as they are published.
+        weights: values as u64 * if placement.device.is_cuda() { width } else { 2 },
+        workspace: workspace_mib << 20,
+        per_cache_token: per_token as u64 * width,
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,124 @@
+//! Reads a chat request's `messages`, and the fields that bear on their media.
+
+use plane::{Content, Fault, Input, Media, Part, Turn};
+use serde_json::{Value, json};
+
+use super::Fields;
+use super::attachments::{self, Attachment, Kind, VideoOptions};
+use super::fields::MAX_BODY_BYTES;
+
+const MAX_MESSAGES: usize = 4096;
+const MAX_ATTACHMENTS: usize = 32;
+
+pub struct Messages {
+    /// Their media are blank until they are decoded.
+    turns: Vec<Turn>,
+    attachments: Vec<Attachment>,
+    takes_media: bool,
+    text_bytes: usize,
+    blank: bool,
+    video: VideoOptions,
+}
+
+impl Messages {
+    pub fn read(fields: &mut Fields, takes_media: bool) -> Result<Self, Fault> {
+        let messages: Vec<Value> = fields.require("messages")?;
+        if !(1..=MAX_MESSAGES).contains(&messages.len()) {
+            return Err(fields
+                .invalid("messages", format_args!("must have 1 to {MAX_MESSAGES} entries, got {}", messages.len())));
+        }
+        let video = if takes_media { VideoOptions::read(fields)? } else { VideoOptions::default() };
+        let mut read =
+            Self { turns: Vec::new(), attachments: Vec::new(), takes_media, text_bytes: 0, blank: true, video };
+        for (index, message) in messages.into_iter().enumerate() {
+            read.read_turn(fields.nested(&format!("messages[{index}]"), message)?)?;
+        }
+        match read.text_bytes {
+            _ if read.blank => Err(fields.invalid("messages", "must not all be blank")),
+            bytes if bytes > MAX_BODY_BYTES => Err(fields
+                .invalid("messages", format_args!("must have at most {MAX_BODY_BYTES} bytes of text, got {bytes}"))),
+            _ => Ok(read),
+        }
+    }
+
+    fn read_turn(&mut self, mut message: Fields) -> Result<(), Fault> {
+        let role = match message.require::<String>("role")?.as_str() {
+            "developer" => "system".into(),
+            role @ ("system" | "user" | "assistant") => role.into(),
+            other => {
+                return Err(message
+                    .invalid("role", format_args!("must be system, developer, user or assistant, got {other:?}")));
+            }
+        };
+        // A reply that is sent back as it came has its words in both places.
+        let transcript =
+            message.take::<Value>("audio")?.and_then(|mut audio| audio.get_mut("transcript").map(Value::take));
+        let content = match message.take("content")?.or(transcript) {
+            Some(Value::String(text)) => Content::Text(self.count(text)),
+            Some(Value::Array(parts)) => {
+                let part = |(index, part)| self.read_part(message.nested(&format!("content[{index}]"), part)?);
+                Content::Parts(parts.into_iter().enumerate().map(part).collect::<Result<_, _>>()?)
+            }
+            _ => return Err(message.invalid("content", "must be a string or a list of parts")),
+        };
+        message.skip(&["name", "annotations", "refusal"]);
+        message.allow("tool_calls", &[json!([])])?;
+        message.finish().map(|()| self.turns.push(Turn { role, content }))
+    }
+
+    fn count(&mut self, text: String) -> String {
+        self.text_bytes += text.len();
+        self.blank &= text.trim().is_empty();
+        text
+    }
+
+    fn read_part(&mut self, mut part: Fields) -> Result<Part, Fault> {
+        let name: String = part.require("type")?;
+        let (kind, key) = match name.as_str() {
+            "text" => return part.require("text").map(|text| Part::Text(self.count(text))),
+            other if !self.takes_media => {
+                return Err(part.invalid(
+                    "type",
+                    format_args!("must be text, as this pipeline takes nothing else; got {other:?}"),
+                ));
+            }
+            "input_audio" => (Kind::Sound, "data"),
+            "audio_url" => (Kind::Sound, "url"),
+            "image_url" => (Kind::Image, "url"),
+            "video_url" => (Kind::Video, "url"),
+            other => {
+                return Err(part.invalid(
+                    "type",
+                    format_args!("must be text, input_audio, audio_url, image_url or video_url; got {other:?}"),
+                ));
+            }
+        };
+        if self.attachments.len() == MAX_ATTACHMENTS {
+            return Err(part.invalid(&name, format_args!("is over the limit of {MAX_ATTACHMENTS} media parts")));
+        }
+        let mut body = part.object(&name)?.ok_or_else(|| part.invalid(&name, "is required"))?;
+        let (param, source) = (format!("{}{name}", part.prefix()), body.require(key)?);
+        // The bytes decide the format.
+        body.skip(&["format"]);
+        body.allow("detail", &[json!("auto"), json!("high")])?;
+        body.finish().and(part.finish())?;
+        self.attachments.push(Attachment { param, kind, source, is_url: key == "url" });
+        self.blank = false;
+        Ok(Part::Media(Media::default()))
+    }
+
+    /// The thinker's input, and the encoder's if there are media.
+    pub async fn decode(mut self, hosts: &[String]) -> Result<(Vec<Turn>, Option<Input>), Fault> {
+        if self.attachments.is_empty() {
+            return Ok((self.turns, None));
+        }
+        let (parts, tracks) = attachments::decode(self.attachments, self.video, hosts).await?;
+        let lists = self
+            .turns
+            .iter_mut()
+            .filter_map(|turn| if let Content::Parts(parts) = &mut turn.content { Some(parts) } else { None });
+        let blanks = lists.flatten().filter(|part| matches!(part, Part::Media(_)));
+        blanks.zip(&parts).for_each(|(blank, media)| *blank = Part::Media(media.clone()));
+        Ok((self.turns, Some(Input::Media { parts, tracks })))
+    }
+}
