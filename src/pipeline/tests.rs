@@ -1,3 +1,4 @@
+use super::config::Dtype;
 use super::*;
 
 fn load(text: &str, set: &[&str]) -> Result<Pipeline> {

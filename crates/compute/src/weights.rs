@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,7 +13,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
 
-use crate::Placement;
+use crate::{Noise, Placement};
 
 pub struct Checkpoint {
     /// What errors call this checkpoint.
@@ -27,7 +28,9 @@ pub struct Checkpoint {
 
 enum Source {
     Stored,
-    Random,
+    /// Noise on the device, from which every tensor is cut. Stages that load side by side cannot share torch's
+    /// generator: its draws would depend on timing, and fail while another thread captures a graph.
+    Random(Tensor),
     Hollow,
 }
 
@@ -73,8 +76,8 @@ impl Checkpoint {
 
     /// Made-up weights, the same in every process.
     pub fn random(placement: Placement) -> Self {
-        tch::manual_seed(0);
-        Self { source: Source::Random, ..Self::from_tensors("random weights", BTreeMap::new(), placement) }
+        let noise = Noise::new(0).normal(&[1 << 22]).to(placement.device);
+        Self { source: Source::Random(noise), ..Self::from_tensors("random weights", BTreeMap::new(), placement) }
     }
 
     /// Tensors with a shape and no memory. Loading a model of any size from it shows what the model asks for.
@@ -162,7 +165,7 @@ impl Weights<'_> {
     /// other, and spread evenly over experts.
     pub fn embeddings(&self, name: &str, rows: i64, width: i64) -> Result<Tensor> {
         let mut table = self.matrix(name, &[rows, width])?;
-        if matches!(self.checkpoint.source, Source::Random) {
+        if matches!(self.checkpoint.source, Source::Random(_)) {
             table *= 8.0 * (width as f64).sqrt();
         }
         Ok(table)
@@ -176,8 +179,9 @@ impl Weights<'_> {
             return Ok(crate::cpu::hollow(&shape));
         }
         let mut stack = Tensor::f_empty(shape, self.placement().options())?;
-        if matches!(self.checkpoint.source, Source::Random) {
-            return Ok(stack.f_normal_(0.0, (inputs as f64).powf(-0.5))?);
+        if let Source::Random(noise) = &self.checkpoint.source {
+            stack.view([-1, inputs]).f_copy_(&self.cut(noise, &names[0], shape[0] * outputs, inputs)?)?;
+            return Ok(stack.f_div_scalar_((inputs as f64).sqrt())?);
         }
         (0..).zip(stored.into_iter().flatten()).try_for_each(|(index, matrix)| stack.get(index).f_copy_(matrix))?;
         Ok(stack)
@@ -205,24 +209,32 @@ impl Weights<'_> {
 
     fn load(&self, name: &str, shape: &[i64], kind: impl Fn(Kind) -> Kind) -> Result<Tensor> {
         let device = self.placement().device;
-        match self.ask(name, shape)? {
-            Some(stored) => Ok(stored.f_to_device_(device, kind(stored.kind()), false, true)?),
-            None if self.is_hollow() => Ok(crate::cpu::hollow(shape)),
-            None => Ok(made_up(name, shape, device)?.to_kind(kind(Kind::BFloat16))),
+        match (self.ask(name, shape)?, &self.checkpoint.source) {
+            (Some(stored), _) => Ok(stored.f_to_device_(device, kind(stored.kind()), false, true)?),
+            (None, Source::Random(noise)) => Ok(self.made_up(noise, name, shape)?.to_kind(kind(Kind::BFloat16))),
+            (None, _) => Ok(crate::cpu::hollow(shape)),
         }
     }
-}
 
-/// Scaled so that activations keep their size from layer to layer.
-fn made_up(name: &str, shape: &[i64], device: Device) -> Result<Tensor> {
-    let mut noise = Tensor::f_randn(shape, (Kind::Float, device))?;
-    Ok(match shape {
-        [_, inputs @ ..] if !inputs.is_empty() => {
-            noise.f_div_scalar_((inputs.iter().product::<i64>() as f64).sqrt())?
-        }
-        _ if name.ends_with("bias") => noise * 0.02,
-        _ => noise * 0.02 + 1.0,
-    })
+    /// Scaled so that activations keep their size from layer to layer.
+    fn made_up(&self, noise: &Tensor, name: &str, shape: &[i64]) -> Result<Tensor> {
+        let inputs = shape.iter().skip(1).product();
+        let noise = self.cut(noise, name, shape.first().copied().unwrap_or(1), inputs)?;
+        let values = match shape {
+            [_, _, ..] => noise / (inputs as f64).sqrt(),
+            _ if name.ends_with("bias") => noise * 0.02,
+            _ => noise * 0.02 + 1.0,
+        };
+        Ok(values.contiguous().view(shape))
+    }
+
+    /// A view of the noise, from a place that the name decides. The rows of a large one overlap, and are still unalike.
+    fn cut(&self, noise: &Tensor, name: &str, rows: i64, width: i64) -> Result<Tensor> {
+        let half = noise.numel() as i64 / 2;
+        let start =
+            BuildHasherDefault::<DefaultHasher>::default().hash_one(format!("{}{name}", self.prefix)) % half as u64;
+        Ok(noise.f_as_strided([rows, width], [((half - width) / rows.max(1)).min(width).max(1), 1], start as i64)?)
+    }
 }
 
 #[cfg(test)]

@@ -41,7 +41,8 @@ impl Briefing {
             // A hidden state depends on all that came before it, in turns that are dropped too.
             past = key_of((past, row.key));
             if in_user_turn || index + HEADER_ROWS >= prompt.len() {
-                kept.push(*row);
+                // The reference does not tell its talker that a video has sound, so those rows count up like text.
+                kept.push(Row { media: row.media.filter(|media| !media.woven), ..*row });
                 rows.push(if row.media.is_some() { [-1, past as i64] } else { [row.id.into(); 2] });
                 media_rows.extend(row.media.map(|_| index));
             }

@@ -64,6 +64,8 @@ pub struct MediaRow {
     pub source: i64,
     /// From the start of its part.
     offset: Position,
+    /// Whether its part is a video with its sound.
+    pub woven: bool,
 }
 
 impl Row {
@@ -130,9 +132,10 @@ fn widen(thinker: &ThinkerConfig, part: &Media, Tracks { grid, clip }: Tracks, s
         })
     });
     let heard = (0..clip.map_or(0, |clip| clip.tokens())).map(|at| (thinker.audio_token_id, [at as f32; 3]));
-    let row = |(source, (id, offset))| Row { id, key, media: Some(MediaRow { source, offset }) };
+    let woven = grid.is_some() && clip.is_some();
+    let row = |(source, (id, offset))| Row { id, key, media: Some(MediaRow { source, offset, woven }) };
     let mut rows: Vec<_> = (source..).zip(seen.chain(heard)).map(row).collect();
-    if grid.is_some() && clip.is_some() {
+    if woven {
         let time = |row: &Row| row.media.map_or(0.0, |media| media.offset[0]);
         rows.sort_by(|a, b| time(a).total_cmp(&time(b)));
         rows.insert(0, Row::token(thinker.audio_start_token_id));
