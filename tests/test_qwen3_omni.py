@@ -39,6 +39,12 @@ def hear(server, body):
     return message["content"], samples(message["audio"]["data"])[0]
 
 
+def joined(stream):
+    deltas = [chunk["choices"][0]["delta"] for chunk in events(stream)[:-1]]
+    pcm = b"".join(base64.b64decode(delta.get("audio", {}).get("data", "")) for delta in deltas)
+    return "".join(delta.get("content", "") for delta in deltas), np.frombuffer(pcm, "<i2") / 32768
+
+
 def assert_same(heard, expected):
     assert heard[0] == expected[0] and heard[1].shape == expected[1].shape
     assert np.abs(heard[1] - expected[1]).max() < 1e-3 < expected[1].std()
@@ -134,6 +140,21 @@ def test_speech_is_the_same_with_two_replicas_of_each_stage(answers):
         check_together(server, answers)
 
 
+def test_a_request_with_media_resumes_on_another_replica(png):
+    body = spoken([part("image", png)], tokens=200, frames=200)
+    with Server(*TINY, *settings(*(f"{stage}.replicas=2" for stage in STAGES))) as server:
+        wait_for(lambda: len(server.stages()) == 9)
+        expected = hear(server, body)
+        server.wait_until_idle()
+        with server.open(CHAT, body | {"stream": True, "audio": {"format": "pcm16"}}) as response:
+            stream = b"".join(response.readline() for _ in range(10))
+            os.kill(
+                wait_for(lambda: [row["pid"] for row in server.stages("talker") if row["running"]], 5)[0],
+                signal.SIGKILL,
+            )
+            assert_same(joined(stream + response.read()), expected)
+
+
 def test_speech_is_the_same_with_a_slow_thinker_or_a_slow_talker(answers):
     with Server(*TINY, *settings("thinker.worker=thinker", "talker.worker=talker")) as server:
         for stage in ("thinker", "talker"):
@@ -163,9 +184,8 @@ def test_a_talker_that_never_ends_is_cut_and_a_reply_with_nothing_to_say_is_sile
 def test_voices_differ_and_a_stream_has_the_whole_reply(server):
     voices = [hear(server, spoken("Hello", audio={"voice": voice}))[1] for voice in ("Ada", "bo")]
     assert not np.array_equal(*voices)
-    chunks = events(server.fetch(CHAT, spoken("Hello", stream=True, audio={"format": "pcm16"})))[:-1]
-    pcm = b"".join(base64.b64decode(chunk["choices"][0]["delta"].get("audio", {}).get("data", "")) for chunk in chunks)
-    assert np.array_equal(np.frombuffer(pcm, "<i2") / 32768, voices[0])
+    streamed = joined(server.fetch(CHAT, spoken("Hello", stream=True, audio={"format": "pcm16"})))
+    assert np.array_equal(streamed[1], voices[0])
 
 
 @pytest.mark.parametrize("name", ["wav", "mp3", "flac", "ogg", "m4a", "webm"])
@@ -186,6 +206,20 @@ def test_pictures_in_any_format(server, make):
     silent = prompt_tokens(server, video, video_min_pixels=1)
     assert silent == 10 + 2 * 6
     assert prompt_tokens(server, video, video_min_pixels=1, use_audio_in_video=True) - silent - 2 in (26, 27)
+
+
+def test_a_recording_with_no_length_in_its_header_is_read_to_its_end(server, make):
+    wav = make("a.wav", "sine=r=16000:d=2")
+    size = wav.index(b"data") + 4
+    assert prompt_tokens(server, part("audio", wav[:size] + bytes(4) + wav[size + 4 :])) == 10 + 26
+    webm = part("video", make("a.webm", "testsrc=s=96x64:d=4:r=5", options="-live 1"))
+    assert prompt_tokens(server, webm, video_min_pixels=1) == 10 + 4 * 6
+    assert "over 2 frames" in server.error(CHAT, user([webm], video_max_frames=2))["message"]
+
+
+def test_a_long_or_large_video_is_thinned_and_scaled(server, make):
+    video = part("video", make("a.mp4", "testsrc=s=1920x1080:d=8:r=1", options="-preset ultrafast"))
+    assert prompt_tokens(server, video, video_max_frames=4, video_max_pixels=160 * 96) == 10 + 2 * 2 * 5
 
 
 def test_bad_requests_name_their_field(server, make, png):

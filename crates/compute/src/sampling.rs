@@ -129,6 +129,10 @@ impl Draws {
     /// The token is the first at which the kept tokens' running probability passes the uniform number.
     pub fn sample(&self, logits: &Tensor) -> Tensor {
         assert_eq!(logits.size()[0], self.settings.size()[0], "each row of logits needs a draw");
+        // A step in the middle of a long prefill has no output, and CUDA refuses an empty launch.
+        if logits.numel() == 0 {
+            return Tensor::empty([0], (Kind::Int64, logits.device()));
+        }
         let logits = logits.to_dtype(Kind::Float, false, true).contiguous();
         if logits.device() == Device::Cpu { cpu::sample(&logits, self) } else { cuda::sample(&logits, self) }
     }
