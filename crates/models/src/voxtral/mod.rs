@@ -1,17 +1,66 @@
-//! Voxtral TTS.
+//! Voxtral TTS. The talker makes a frame of codes at each step and reads it back, and the decoder makes samples.
+//!
+//! A frame is a semantic code and then the acoustic codes, each counted from zero within its codebook.
+
+mod codec;
+mod config;
+mod decoder;
+mod flow;
+mod layer;
+mod network;
+mod prompt;
+mod speaking;
+mod talker;
+mod tekken;
+#[cfg(test)]
+mod tests;
+mod text;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use compute::Checkpoint;
 
+use crate::files::gather_weights;
 use crate::{Actor, Fetch, Host, Spec};
+use config::Config;
 
-pub(crate) const PIPELINE: &str = "";
+pub(crate) const PIPELINE: &str = include_str!("../../../../configs/voxtral.toml");
 
-pub(crate) fn gather(_source: &dyn Fetch, _folder: &Path, _random_weights: bool) -> Result<()> {
-    Ok(())
+const PARAMS: &str = "params.json";
+const TOKENIZER: &str = "tekken.json";
+const WEIGHTS: &str = "consolidated";
+/// The prefix of the decoder's tensors. The rest are the talker's.
+const CODEC: &str = "audio_tokenizer";
+/// The largest batch whose graphs are captured before the first request.
+const WARM_BATCH: usize = 32;
+
+fn voice_file(name: &str) -> String {
+    format!("voice_embedding/{name}.pt")
 }
 
-pub(crate) fn load(_actor: Actor, _spec: &Spec, _host: impl Host) -> Result<()> {
-    bail!("Voxtral is not supported yet")
+pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) -> Result<()> {
+    let config = Config::read(&source.require(&folder.join(PARAMS))?)?;
+    if random_weights {
+        return Ok(());
+    }
+    for name in config.voices.iter().map(|name| voice_file(name)).chain([TOKENIZER.into()]) {
+        source.require(&folder.join(name))?;
+    }
+    gather_weights(source, folder, WEIGHTS)
+}
+
+pub(crate) fn load(actor: Actor, spec: &Spec, host: impl Host) -> Result<()> {
+    match actor {
+        Actor::Talker => host.autoregressive(talker::Talker::load(spec)?),
+        _ => host.streaming(decoder::Decoder::load(spec)?),
+    }
+}
+
+fn open(spec: &Spec) -> Result<(Config, Checkpoint)> {
+    let config = Config::read(&spec.path.join(PARAMS))?;
+    match spec.random_weights {
+        true => Ok((config, Checkpoint::random(spec.placement))),
+        false => Ok((config, Checkpoint::open(&spec.path, WEIGHTS, spec.placement)?)),
+    }
 }
