@@ -78,7 +78,7 @@ impl Codec {
             }
             let upsampled = conv.forward_batch(&extended, None);
             let mut rows = upsampled.reshape([batch * x.size()[1] * stride, -1]);
-            before = before * *stride;
+            before = &before * *stride;
             for Block { layer, query_norm, key_norm } in blocks {
                 let [queries, keys, values] = layer::project(layer, &rows);
                 let heads = [query_norm.forward(&queries), key_norm.forward(&keys), values]
