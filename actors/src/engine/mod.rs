@@ -3,6 +3,8 @@
 mod blocks;
 mod scheduler;
 
+use std::collections::BTreeMap;
+
 use anyhow::Context;
 use compute::Span;
 use metrics::{Counter, Gauge, counter, gauge};
@@ -15,6 +17,7 @@ use scheduler::Scheduler;
 pub struct Engine<M> {
     model: M,
     scheduler: Scheduler,
+    turns: BTreeMap<RequestId, u64>,
     blocks_used: Gauge,
     cached_tokens: Counter,
     preemptions: Counter,
@@ -26,6 +29,7 @@ impl<M: Autoregressive> Engine<M> {
         Self {
             scheduler: Scheduler::new(model.cache_blocks(), prefill_chunk),
             model,
+            turns: BTreeMap::new(),
             blocks_used: gauge!("omnistage_cache_blocks_used", &labels),
             cached_tokens: counter!("omnistage_prefix_cache_tokens_total", &labels),
             preemptions: counter!("omnistage_preemptions_total", &labels),
@@ -55,7 +59,13 @@ impl<M: Autoregressive> Runner for Engine<M> {
 
     fn step(&mut self, desk: &mut Desk<M::State>, ready: &[RequestId]) -> Outcomes {
         self.scheduler.retain(|id| desk.contains(id));
+        self.turns.retain(|&id, _| desk.contains(id));
         let states = desk.works(ready);
+        for (&id, state) in ready.iter().zip(&states) {
+            if self.turns.insert(id, state.turn()).is_some_and(|turn| turn != state.turn()) {
+                self.scheduler.retain(|other| other != id);
+            }
+        }
         let plan = self
             .scheduler
             .schedule(&ready.iter().zip(&states).map(|(&id, state)| (id, state.keys())).collect::<Vec<_>>());

@@ -52,7 +52,9 @@ impl Conv {
     /// A transposed convolution, whose weight is `[inputs, outputs, taps]` with taps a multiple of the stride.
     /// Each row of its output holds `stride` rows side by side: those that the last row it read is the first to reach.
     pub fn transposed(weight: &Tensor, bias: Option<Tensor>, stride: i64) -> Self {
-        let weight = weight.unflatten(2, [-1, stride]).flip(2).permute([3, 1, 0, 2]).flatten(0, 1);
+        // A hollow tensor cannot `flip`.
+        let reversed: Vec<_> = weight.split(stride, 2).into_iter().rev().collect();
+        let weight = Tensor::stack(&reversed, 2).permute([3, 1, 0, 2]).flatten(0, 1);
         Self::new(&weight, bias.map(|bias| bias.repeat(stride)), 1)
     }
 

@@ -32,6 +32,11 @@ pub trait Sequence: Work {
     /// A key for each input row that is known so far. The prefix cache takes rows with equal keys and equal pasts
     /// to be equal, so a key covers everything that shapes the row's embedding.
     fn keys(&self) -> &[u64];
+
+    /// Within a turn, keys only grow. When this changes, the engine drops the blocks and begins at the first key.
+    fn turn(&self) -> u64 {
+        0
+    }
 }
 
 /// Runs on the engine, which decides the rows of each step and where they lie in the cache.
