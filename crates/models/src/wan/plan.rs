@@ -1,0 +1,136 @@
+//! A request's options, validated once into a plan.
+
+use std::ops::RangeInclusive;
+
+use plane::Fault;
+use serde::{Deserialize, Serialize};
+
+use super::config::PATCH;
+use super::solver::{Schedule, TRAINING_STEPS};
+use super::{Adjustment, Config, Size};
+
+/// The defaults are those of diffusers.
+const DEFAULT_SIZE: Size = Size { width: 832, height: 480, frames: 81 };
+const DEFAULT_STEPS: u32 = 50;
+const DEFAULT_GUIDANCE: f64 = 5.0;
+const MAX_STEPS: usize = 1000;
+
+/// The fields of a request that shape its latents, apart from the prompts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub width: Option<u32>,
+    pub height: Option<u32>,
+    pub num_frames: Option<u32>,
+    pub num_inference_steps: Option<u32>,
+    pub sigmas: Option<Vec<f64>>,
+    pub timesteps: Option<Vec<f64>>,
+    pub flow_shift: Option<f64>,
+    pub guidance_scale: Option<f64>,
+    pub guidance_scale_2: Option<f64>,
+    pub boundary_ratio: Option<f64>,
+    pub seed: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(super) size: Size,
+    adjustments: Vec<Adjustment>,
+    pub(super) latent_shape: [i64; 4],
+    pub(super) schedule: Schedule,
+    /// The scale for each transformer, if the request is guided.
+    pub(super) guidance: Option<[f64; 2]>,
+    /// The second transformer runs below this timestep.
+    boundary: f64,
+    pub(super) seed: u64,
+}
+
+impl Plan {
+    pub fn size(&self) -> Size {
+        self.size
+    }
+
+    pub fn adjustments(&self) -> &[Adjustment] {
+        &self.adjustments
+    }
+
+    pub fn steps(&self) -> usize {
+        self.schedule.timesteps.len()
+    }
+
+    /// Whether the negative prompt is needed.
+    pub fn is_guided(&self) -> bool {
+        self.guidance.is_some()
+    }
+
+    /// The rows that one step sends through the transformer.
+    pub fn step_tokens(&self) -> u64 {
+        let tokens = self.latent_shape[1..].iter().product::<i64>() / (PATCH * PATCH);
+        tokens as u64 * if self.is_guided() { 2 } else { 1 }
+    }
+
+    pub(super) fn transformer_at(&self, step: usize) -> usize {
+        usize::from(f64::from(self.schedule.timesteps[step]) < self.boundary)
+    }
+}
+
+fn within(param: &str, value: Option<f64>, range: RangeInclusive<f64>) -> Result<Option<f64>, Fault> {
+    match value.filter(|value| !range.contains(value)) {
+        Some(value) => {
+            Err(Fault::invalid(param, format!("must be from {} to {}, got {value}", range.start(), range.end())))
+        }
+        None => Ok(value),
+    }
+}
+
+impl Config {
+    pub fn plan(&self, options: &Options) -> Result<Plan, Fault> {
+        let rules = self.size_rules();
+        let default = rules.nearest(DEFAULT_SIZE);
+        let (size, adjustments) = rules.fit(Size {
+            width: options.width.unwrap_or(default.width),
+            height: options.height.unwrap_or(default.height),
+            frames: options.num_frames.unwrap_or(default.frames),
+        })?;
+        let first = within("guidance_scale", options.guidance_scale, 0.0..=100.0)?.unwrap_or(DEFAULT_GUIDANCE);
+        let second = within("guidance_scale_2", options.guidance_scale_2, 0.0..=100.0)?;
+        let ratio = within("boundary_ratio", options.boundary_ratio, 0.0..=1.0)?;
+        for (param, value) in [("guidance_scale_2", second), ("boundary_ratio", ratio)] {
+            if value.is_some() && self.transformers.len() == 1 {
+                return Err(Fault::invalid(param, "needs a model with two transformers, and this has one"));
+            }
+        }
+        if first <= 1.0 && second.is_some_and(|second| second > 1.0) {
+            return Err(Fault::invalid("guidance_scale_2", "has no effect unless `guidance_scale` is above 1"));
+        }
+        Ok(Plan {
+            size,
+            adjustments,
+            latent_shape: self.latent_shape(size),
+            schedule: self.schedule(options)?,
+            guidance: (first > 1.0).then_some([first, second.unwrap_or(first)]),
+            boundary: TRAINING_STEPS * ratio.or(self.index.boundary_ratio).unwrap_or(0.0),
+            seed: options.seed,
+        })
+    }
+
+    fn schedule(&self, options: &Options) -> Result<Schedule, Fault> {
+        let shift = within("flow_shift", options.flow_shift, 0.01..=100.0)?;
+        if shift.is_some() && options.timesteps.is_some() {
+            return Err(Fault::invalid("flow_shift", "has no effect on `timesteps`, which are not shifted"));
+        }
+        let shift = shift.unwrap_or(self.flow_shift);
+        let (param, listed, top, shift) = match (&options.timesteps, &options.sigmas) {
+            (Some(timesteps), _) => ("timesteps", Some(timesteps), TRAINING_STEPS, 1.0),
+            (None, Some(sigmas)) => ("sigmas", Some(sigmas), 1.0, shift),
+            (None, None) => ("num_inference_steps", None, 1.0, shift),
+        };
+        let steps = listed.map_or(options.num_inference_steps.unwrap_or(DEFAULT_STEPS) as usize, Vec::len);
+        if !(1..=MAX_STEPS).contains(&steps) {
+            return Err(Fault::invalid(param, format!("must give 1 to {MAX_STEPS} steps, got {steps}")));
+        }
+        let stride = (1.0 / TRAINING_STEPS - 1.0) / steps as f64;
+        let sigmas = (0..steps).map(|step| listed.map_or(1.0 + step as f64 * stride, |listed| listed[step] / top));
+        Schedule::new(sigmas, shift)
+            .ok_or_else(|| Fault::invalid(param, format!("must fall at every step, from at most {top} to above 0")))
+    }
+}
