@@ -3,6 +3,7 @@
 //! What sets a thinker, a talker and a decoder apart is their model. An autoregressive one runs on the engine, and
 //! any other as a stream. The materializer is a stream whose model is a codec.
 
+pub mod diffusion;
 mod engine;
 mod materializer;
 mod runtime;

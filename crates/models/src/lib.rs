@@ -6,6 +6,8 @@ mod files;
 pub mod llama;
 mod model;
 pub mod piper;
+pub mod rife;
+pub mod video;
 pub mod voxtral;
 pub mod wan;
 pub mod wire;

@@ -1,0 +1,3 @@
+//! The diffusion actor.
+
+pub mod scheduler;
