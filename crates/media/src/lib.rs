@@ -3,7 +3,12 @@
 
 pub mod decode;
 mod encoder;
+mod mp4;
+pub mod npy;
 mod resampler;
+mod still;
 pub mod wav;
 
 pub use encoder::{AudioEncoder, AudioFormat, MP3_BYTES_PER_SECOND, PCM_RATE};
+pub use mp4::Mp4Encoder;
+pub use still::ImageFormat;

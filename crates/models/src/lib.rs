@@ -7,6 +7,8 @@ pub mod llama;
 mod model;
 pub mod piper;
 pub mod qwen3_omni;
+pub mod rife;
+pub mod video;
 pub mod voxtral;
 pub mod wan;
 pub mod wire;
