@@ -34,6 +34,8 @@ pub enum Command {
     Status(Server),
     /// Measure a running server, or the hop between two workers
     Bench(bench::Arguments),
+    /// Report the devices, and check every CUDA kernel on them
+    Doctor,
 }
 
 #[derive(Args)]

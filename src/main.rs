@@ -4,6 +4,7 @@ mod bench;
 mod cli;
 mod client;
 mod deployment;
+mod doctor;
 mod gateway;
 mod hub;
 mod launcher;
@@ -52,6 +53,7 @@ fn execute(command: Command) -> Result<()> {
         Command::Gateway(arguments) => deployment::gateway(arguments),
         Command::Worker(arguments) => worker::run(arguments),
         Command::Status(server) => client::status(&server),
+        Command::Doctor => doctor::run(),
         Command::Bench(arguments) => bench::run(arguments),
     }
 }

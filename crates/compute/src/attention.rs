@@ -67,28 +67,29 @@ pub(crate) struct Mixing<'a> {
 }
 
 impl Attention {
-    pub(crate) fn forward_plus(
+    /// `x`, plus attention over its normed rows.
+    pub(crate) fn add_to(
         &self,
         x: &Tensor,
+        norm: &RmsNorm,
         rotation: &Rotation,
         layout: &Layout,
         cache: &LayerCache,
-        residual: &Tensor,
     ) -> Tensor {
         let mixing = Mixing {
             heads: self.heads,
-            qkv: &self.qkv.forward(x),
+            qkv: &self.qkv.forward_normed(x, norm),
             head_norms: self.head_norms.as_ref(),
             rotation,
             layout,
             cache,
         };
-        self.out.forward_plus(&mixing.run(), residual)
+        self.out.forward_plus(&mixing.run(), x)
     }
 }
 
 impl Mixing<'_> {
-    fn run(&self) -> Tensor {
+    pub fn run(&self) -> Tensor {
         let Heads { query, kv, dim } = self.heads;
         let rows = self.layout.rows() as i64;
         let fits = self.qkv.size() == [rows, (query + 2 * kv) * dim] && self.rotation.cos.size() == [rows, dim / 2];
@@ -100,7 +101,7 @@ impl Mixing<'_> {
         }
     }
 
-    fn plain(&self) -> Tensor {
+    pub fn plain(&self) -> Tensor {
         let Heads { query, kv, dim } = self.heads;
         let parts = self.qkv.view([-1, query + 2 * kv, dim]).split_with_sizes([query, kv, kv], 1);
         let [queries, keys] = [0, 1].map(|part| match self.head_norms {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tch::{Device, Tensor};
 
-use crate::{Weights, cpu};
+use crate::{Gate, RmsNorm, Weights, cpu, cuda};
 
 /// Work that a convolution does on its way, which spares a pass over memory for each.
 #[derive(Clone, Copy, Default)]
@@ -110,11 +110,31 @@ impl Linear {
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        self.0.forward(x, Fused::default())
+        self.fused(x, None, false, None)
     }
 
     pub fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
-        self.0.forward(x, Fused { plus: &[residual], ..Fused::default() })
+        self.fused(x, None, false, Some(residual))
+    }
+
+    pub fn forward_normed(&self, x: &Tensor, norm: &RmsNorm) -> Tensor {
+        self.fused(x, Some(norm), false, None)
+    }
+
+    /// A norm, the product, then either SwiGLU or a residual. With few rows on CUDA, that is one kernel.
+    pub(crate) fn fused(&self, x: &Tensor, norm: Option<&RmsNorm>, gated: bool, residual: Option<&Tensor>) -> Tensor {
+        let kernel = match &self.0.form {
+            Form::Aten { matrix, bias } => cuda::fused::product(x, norm, (matrix, bias.as_ref()), gated, residual),
+            Form::Cpu(_) => None,
+        };
+        kernel.unwrap_or_else(|| self.unfused(x, norm, gated, residual))
+    }
+
+    pub(crate) fn unfused(&self, x: &Tensor, norm: Option<&RmsNorm>, gated: bool, residual: Option<&Tensor>) -> Tensor {
+        let normed = norm.map(|norm| norm.forward(x));
+        let output =
+            self.0.forward(normed.as_ref().unwrap_or(x), Fused { plus: residual.as_slice(), ..Fused::default() });
+        if gated { Gate::Swiglu.forward(&output) } else { output }
     }
 }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-use crate::{FeedForward, Gate, GatedMlp, Linear, Weights};
+use crate::{Gate, GatedMlp, Linear, Weights, cuda};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
@@ -51,17 +51,29 @@ impl Experts {
         Ok(Self { routing, router: Linear::load(weights, &[("gate", routing.experts)], width, false)?, bank })
     }
 
-    fn route(&self, x: &Tensor) -> Choice {
-        let (logits, Routing { per_row, normalized, .. }) = (self.router.forward(x), self.routing);
-        let scores = if normalized { logits } else { logits.softmax(-1, Kind::Float) };
+    fn route(&self, logits: &Tensor) -> Choice {
+        let Routing { per_row, normalized, .. } = self.routing;
+        let scores = if normalized { logits.shallow_clone() } else { logits.softmax(-1, Kind::Float) };
         let (best, experts) = scores.topk(per_row, -1, true, false);
         Choice { experts, shares: if normalized { best.softmax(-1, Kind::Float) } else { best } }
     }
-}
 
-impl FeedForward for Experts {
-    fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
-        let choice = self.route(x);
+    pub fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
+        self.mix(x, &self.router.forward(x), residual)
+    }
+
+    pub(crate) fn mix(&self, x: &Tensor, logits: &Tensor, residual: &Tensor) -> Tensor {
+        let kernel = match &self.bank {
+            Bank::Stacked(Stacks { gate_up, down }) => {
+                cuda::fused::experts(x, logits, self.routing, [gate_up, down], residual)
+            }
+            Bank::Separate(_) => None,
+        };
+        kernel.unwrap_or_else(|| self.mix_unfused(x, logits, residual))
+    }
+
+    pub(crate) fn mix_unfused(&self, x: &Tensor, logits: &Tensor, residual: &Tensor) -> Tensor {
+        let choice = self.route(logits);
         match &self.bank {
             Bank::Separate(experts) => one_by_one(experts, x, &choice) + residual,
             Bank::Stacked(stacks) => stacks.mix(x, &choice) + residual,
@@ -156,7 +168,8 @@ mod tests {
     fn the_three_forms_agree() {
         let (experts, stacks) = both_forms(Placement::CPU);
         for x in [1, 2, 40].map(|rows| noise(&[rows, 32])) {
-            let (choice, expected) = (experts.route(&x), experts.forward_plus(&x, &x.zeros_like()));
+            let (choice, expected) =
+                (experts.route(&experts.router.forward(&x)), experts.forward_plus(&x, &x.zeros_like()));
             assert_close(&stacks.plain(&x, &choice), &expected, 1e-5);
             assert_close(&stacks.grouped(&x, &choice), &expected, 1e-5);
         }
@@ -168,7 +181,7 @@ mod tests {
         for placement in cuda_placements() {
             let ((experts, stacks), mut graphs) = (both_forms(placement), Graphs::new(placement.device));
             for x in [1, 1, 40, 40].map(|rows| noise(&[rows, 32])) {
-                let Choice { experts: chosen, shares } = experts.route(&x);
+                let Choice { experts: chosen, shares } = experts.route(&experts.router.forward(&x));
                 let mixed = graphs.run((x.to_kind(placement.kind()), (chosen, shares)), |(x, (chosen, shares))| {
                     vec![stacks.mix(x, &Choice { experts: chosen.shallow_clone(), shares: shares.shallow_clone() })]
                 });

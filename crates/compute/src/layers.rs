@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tch::{Device, Tensor};
 
-use crate::{Linear, Weights, cpu};
+use crate::{Linear, Weights, cpu, cuda};
 
 pub struct RmsNorm {
     pub(crate) weight: Tensor,
@@ -54,15 +54,37 @@ pub enum Gate {
 
 impl Gate {
     pub fn forward(self, x: &Tensor) -> Tensor {
-        if x.device() == Device::Cpu { cpu::gate(x, self) } else { self.plain(x) }
+        match (x.device(), self) {
+            (Device::Cpu, _) => cpu::gate(x, self),
+            (_, Self::Swiglu) => cuda::fused::swiglu(x).unwrap_or_else(|| self.plain(x)),
+            _ => self.plain(x),
+        }
     }
 
-    fn plain(self, x: &Tensor) -> Tensor {
+    pub(crate) fn plain(self, x: &Tensor) -> Tensor {
         let halves = x.chunk(2, -1);
         match self {
             Self::Swiglu => halves[0].silu() * &halves[1],
             Self::WaveNet => halves[0].tanh() * halves[1].sigmoid(),
         }
+    }
+}
+
+/// `x + gain * sin(frequency * x)^2`, with a frequency and a gain for each channel.
+pub struct Snake {
+    pub frequency: Tensor,
+    pub gain: Tensor,
+}
+
+impl Snake {
+    /// Channels come last.
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        let rows = x.flatten(0, -2);
+        cuda::fused::snake(&rows, &self.frequency, &self.gain).map_or_else(|| self.plain(x), |output| output.view_as(x))
+    }
+
+    pub(crate) fn plain(&self, x: &Tensor) -> Tensor {
+        x.addcmul(&(x * &self.frequency).sin_().square_(), &self.gain)
     }
 }
 
@@ -73,12 +95,13 @@ pub struct GatedMlp {
 
 /// The second half of a transformer's layer.
 pub trait FeedForward {
-    fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor;
+    /// `x`, plus the output for its normed rows.
+    fn add_to(&self, x: &Tensor, norm: &RmsNorm) -> Tensor;
 }
 
 impl FeedForward for GatedMlp {
-    fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
-        Self::forward_plus(self, x, residual)
+    fn add_to(&self, x: &Tensor, norm: &RmsNorm) -> Tensor {
+        self.down.forward_plus(&self.gate_up.fused(x, Some(norm), true, None), x)
     }
 }
 
@@ -92,11 +115,7 @@ impl GatedMlp {
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        self.down.forward(&Gate::Swiglu.forward(&self.gate_up.forward(x)))
-    }
-
-    pub fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
-        self.down.forward_plus(&Gate::Swiglu.forward(&self.gate_up.forward(x)), residual)
+        self.down.forward(&self.gate_up.fused(x, None, true, None))
     }
 }
 

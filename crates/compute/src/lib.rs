@@ -7,6 +7,7 @@
 
 mod attention;
 mod cache;
+mod checks;
 mod conv;
 mod cpu;
 mod cuda;
@@ -24,12 +25,13 @@ mod weights;
 
 pub use attention::{Attention, Heads, Rotary, Rotation};
 pub use cache::{BLOCK, KvCache, Layout, Span};
+pub use checks::{Finding, check_kernels, verify_kernels};
 pub use conv::{Conv, Fused, Linear};
 pub use cpu::Noise;
 pub use experts::{Experts, Routing};
 pub use graphs::{Graphs, Inputs};
 pub use history::History;
-pub use layers::{FeedForward, Gate, GatedMlp, LayerNorm, RmsNorm};
+pub use layers::{FeedForward, Gate, GatedMlp, LayerNorm, RmsNorm, Snake};
 pub use memory::device_memory;
 pub use pickle::read_torch_file;
 pub use placement::Placement;

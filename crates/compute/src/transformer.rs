@@ -37,8 +37,8 @@ impl<M: FeedForward> Transformer<M> {
         after: impl Fn(usize, Tensor) -> Tensor,
     ) -> Tensor {
         for (index, (layer, cache)) in self.layers.iter().zip(&cache.layers).enumerate() {
-            x = layer.attention.forward_plus(&layer.attention_norm.forward(&x), rotation, layout, cache, &x);
-            x = after(index, layer.mlp.forward_plus(&layer.mlp_norm.forward(&x), &x));
+            x = layer.attention.add_to(&x, &layer.attention_norm, rotation, layout, cache);
+            x = after(index, layer.mlp.add_to(&x, &layer.mlp_norm));
         }
         self.norm.forward(&x.index_select(0, &layout.last_rows))
     }

@@ -9,6 +9,7 @@ __device__ long long slot_of(const int *index, int position, int kv_head) {
 extern "C" __global__ void prepare_heads(const T *qkv, const T *query_norm, const T *key_norm, double epsilon,
                                          const float *cos, const float *sin, const int *index, T *keys, T *values,
                                          T *queries) {
+  await_inputs();
   int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
   const T *from = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, *norm = head < HEADS ? query_norm : key_norm;
   T *to = queries + (row * HEADS + head) * DIM;
@@ -37,6 +38,7 @@ struct alignas(PIECE_BYTES % 16 ? sizeof(T) : 16) Piece {
 // A block of 512 threads replaces one query head with its mixed values.
 extern "C" __global__ void __launch_bounds__(512) attend(const int *index, const T *keys, const T *values, T *heads) {
   __shared__ float tops[16], totals[16], sums[16][DIM];
+  await_inputs();
   int length = index[blockIdx.x] + 1, kv_head = blockIdx.y / (HEADS / KV_HEADS);
   int team = threadIdx.x / TEAM, piece = threadIdx.x % TEAM, warp = threadIdx.x / 32;
   T *head = heads + (blockIdx.x * HEADS + blockIdx.y) * DIM;

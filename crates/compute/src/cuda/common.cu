@@ -30,3 +30,11 @@ template <class V, class Join> __device__ V block_reduce(V x, Join join) {
   __syncthreads();
   return warp_reduce(partial[threadIdx.x % 32], join);
 }
+
+// From Hopper on, a kernel starts while the one before it still runs. Until this returns it may read only weights.
+__device__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

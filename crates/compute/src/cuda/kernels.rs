@@ -1,75 +1,10 @@
-//! Compiles the `.cu` files with NVRTC, once for each set of sizes, and launches their kernels.
+//! Attention and sampling, in f32 and bf16.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::ffi::{CStr, CString, c_void};
-
-use anyhow::{Result, anyhow};
-use cudarc::driver::{result as driver, sys};
-use cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
 use tch::{Kind, Tensor};
 
-use super::shim::current_stream;
+use super::program::{Program, address};
 use crate::attention::Mixing;
 use crate::{BLOCK, Draws, Heads};
-
-/// A source file, and the definitions that go before it.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Program {
-    definitions: String,
-    source: &'static str,
-}
-
-impl Program {
-    /// Needs only the NVRTC library of the torch wheel, so it also runs without a GPU.
-    fn compile(&self) -> Result<CString> {
-        let source = [include_str!("common.cu"), &self.definitions, self.source].join("\n");
-        let options =
-            CompileOptions { arch: Some("compute_80"), options: vec!["--std=c++17".into()], ..Default::default() };
-        let ptx = compile_ptx_with_opts(source, options).map_err(|error| match error {
-            CompileError::CompileError { log, .. } => {
-                anyhow!("a CUDA kernel does not compile: {}", log.to_string_lossy())
-            }
-            other => anyhow!("NVRTC failed: {other}"),
-        })?;
-        Ok(CString::new(ptx.to_src())?)
-    }
-
-    /// Panics on failure, as the ATen operation in its place would.
-    ///
-    /// # Safety
-    /// The arguments, each a 64-bit word, must be the kernel's, and its tensors must have the sizes that it expects.
-    unsafe fn launch(&self, name: &CStr, grid: (i64, i64), threads: u32, words: &[u64]) {
-        thread_local!(static MODULES: RefCell<HashMap<Program, sys::CUmodule>> = RefCell::default());
-        let launched = MODULES.with_borrow_mut(|modules| -> Result<()> {
-            let module = match modules.entry(self.clone()) {
-                Entry::Occupied(entry) => *entry.get(),
-                Entry::Vacant(entry) => {
-                    // SAFETY: PTX is a C string, and `claim_stream` made libtorch's context current.
-                    *entry.insert(unsafe { driver::module::load_data(self.compile()?.as_ptr().cast()) }?)
-                }
-            };
-            let mut arguments: Vec<*mut c_void> =
-                words.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
-            let grid = (grid.0 as u32, grid.1 as u32, 1);
-            // SAFETY: modules are never unloaded, and the caller vouches for the arguments.
-            unsafe {
-                let kernel = driver::module::get_function(module, name.into())?;
-                Ok(driver::launch_kernel(kernel, grid, (threads, 1, 1), 0, current_stream()?.cast(), &mut arguments)?)
-            }
-        });
-        launched.unwrap_or_else(|error| panic!("cannot launch {name:?}: {error:#}"));
-    }
-}
-
-fn address(tensor: &Tensor, kind: Kind) -> u64 {
-    assert!(
-        tensor.device().is_cuda() && tensor.is_contiguous() && tensor.kind() == kind,
-        "a kernel's operand does not fit"
-    );
-    tensor.data_ptr() as u64
-}
 
 fn attention_program(Heads { query, kv, dim }: Heads, kind: Kind) -> Program {
     let element = if kind == Kind::Float { "float" } else { "bf16" };
@@ -119,7 +54,9 @@ pub fn sample(logits: &Tensor, draws: &Draws) -> Tensor {
 
 #[cfg(test)]
 mod tests {
+    use super::super::fused::{pointwise_program, product_program, route_program};
     use super::*;
+    use crate::Routing;
 
     #[test]
     fn every_kernel_compiles() {
@@ -128,9 +65,13 @@ mod tests {
             (attention_program(heads, Kind::Float), "attend"),
             (attention_program(heads, Kind::BFloat16), "attend"),
             (sampling_program(), "sample"),
+            (product_program(2, true, true, false), "product"),
+            (product_program(1, false, false, true), "product"),
+            (route_program(Routing { experts: 128, per_row: 8, normalized: true }), "route"),
+            (pointwise_program(), "snake"),
         ];
-        for (program, kernel) in programs {
-            assert!(program.compile().unwrap().to_string_lossy().contains(&format!(".entry {kernel}(")));
+        for ((program, kernel), hopper) in programs.iter().flat_map(|entry| [(entry, false), (entry, true)]) {
+            assert!(program.compile(hopper).unwrap().to_string_lossy().contains(&format!(".entry {kernel}(")));
         }
     }
 }

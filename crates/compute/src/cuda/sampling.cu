@@ -20,6 +20,7 @@ __device__ void keep_largest(float *shares, int size, float enough, bool countin
 
 extern "C" __global__ void __launch_bounds__(1024)
     sample(float *logits, long long size, const Settings *settings, const int2 *seen, long long *tokens) {
+  await_inputs();
   Settings draw = settings[blockIdx.x];
   logits += blockIdx.x * size;
   bool broken = false;

@@ -1,6 +1,7 @@
 // The parts of libtorch that tch does not bind. Each call returns null, or an error message.
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
 template <class Body> static const char *guarded(Body body) {
@@ -32,6 +33,7 @@ CALL(claim_stream, (int device), {
   c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(false, device));
 })
 
+CALL(release_cached_memory, (int), c10::cuda::CUDACachingAllocator::emptyCache())
 CALL(current_stream, (void **stream), *stream = c10::cuda::getCurrentCUDAStream().stream())
 CALL(copy_without_waiting, (at::Tensor *to, at::Tensor *from), to->copy_(*from, true))
 

@@ -55,6 +55,12 @@ pub fn claim_stream(device: usize) -> Result<()> {
     unsafe { call(c"claim_stream", device as c_int) }
 }
 
+/// Hands the allocator's spare blocks back to the driver.
+pub fn release_cached_memory() -> Result<()> {
+    // SAFETY: it takes one int, which it ignores.
+    unsafe { call(c"release_cached_memory", 0 as c_int) }
+}
+
 pub fn current_stream() -> Result<*mut c_void> {
     let mut stream = null_mut();
     // SAFETY: it writes one pointer.

@@ -20,7 +20,8 @@ pub struct Mixture {
 }
 
 impl FeedForward for Mixture {
-    fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
+    fn add_to(&self, residual: &Tensor, norm: &RmsNorm) -> Tensor {
+        let x = &norm.forward(residual);
         let sum = self.routed.forward_plus(x, residual);
         match &self.shared {
             Some((expert, gate)) => sum.addcmul(&expert.forward(x), &gate.forward(x).sigmoid()),

@@ -4,7 +4,7 @@
 //! a stream's first chunk has the shape of any other; the caller drops [`Code2Wav::lead_in`] samples instead.
 
 use anyhow::Result;
-use compute::{Conv, GatedMlp, Heads, History, LayerNorm, Placement, Rotary, Transformer, Weights};
+use compute::{Conv, GatedMlp, Heads, History, LayerNorm, Placement, Rotary, Snake, Transformer, Weights};
 use tch::{Kind, Tensor};
 
 use super::config::Config;
@@ -45,21 +45,10 @@ struct Block {
     units: Vec<[(Snake, Conv); 2]>,
 }
 
-struct Snake {
-    frequency: Tensor,
-    gain: Tensor,
-}
-
-impl Snake {
-    fn load(weights: &Weights, channels: i64) -> Result<Self> {
-        let exp = |name| weights.get_as(name, &[channels], Kind::Float).map(|log| log.exp());
-        let kind = weights.placement().kind();
-        Ok(Self { frequency: exp("alpha")?.to_kind(kind), gain: (exp("beta")? + 1e-9).reciprocal().to_kind(kind) })
-    }
-
-    fn forward(&self, x: &Tensor) -> Tensor {
-        x.addcmul(&(x * &self.frequency).sin_().square_(), &self.gain)
-    }
+fn snake(weights: &Weights, channels: i64) -> Result<Snake> {
+    let exp = |name| weights.get_as(name, &[channels], Kind::Float).map(|log| log.exp());
+    let kind = weights.placement().kind();
+    Ok(Snake { frequency: exp("alpha")?.to_kind(kind), gain: (exp("beta")? + 1e-9).reciprocal().to_kind(kind) })
 }
 
 fn conv(weights: &Weights, shape: [i64; 3], dilation: i64) -> Result<Conv> {
@@ -68,8 +57,7 @@ fn conv(weights: &Weights, shape: [i64; 3], dilation: i64) -> Result<Conv> {
 
 fn transposed(weights: &Weights, shape: [i64; 3], stride: i64) -> Result<Conv> {
     let (weight, bias) = (weights.matrix("conv.weight", &shape)?, Some(weights.get("conv.bias", &shape[1..2])?));
-    // Hollow taps cannot be reversed, and are never run.
-    Ok(if weights.is_hollow() { Conv::new(&weight, bias, 1) } else { Conv::transposed(&weight, bias, stride) })
+    Ok(Conv::transposed(&weight, bias, stride))
 }
 
 fn causal(conv: &Conv, x: &Tensor, history: &mut History, plus: Option<&Tensor>) -> Tensor {
@@ -107,12 +95,12 @@ impl Block {
         let unit = |(index, dilation)| {
             let unit = weights.at(index);
             Ok([
-                (Snake::load(&unit.at("act1"), width)?, conv(&unit.at("conv1"), [width, width, TAPS], dilation)?),
-                (Snake::load(&unit.at("act2"), width)?, conv(&unit.at("conv2"), [width, width, 1], 1)?),
+                (snake(&unit.at("act1"), width)?, conv(&unit.at("conv1"), [width, width, TAPS], dilation)?),
+                (snake(&unit.at("act2"), width)?, conv(&unit.at("conv2"), [width, width, 1], 1)?),
             ])
         };
         Ok(Self {
-            snake: Snake::load(&weights.at(0), inputs)?,
+            snake: snake(&weights.at(0), inputs)?,
             spread: transposed(&weights.at(1), [inputs, width, 2 * stride], stride)?,
             stride,
             units: (2..).zip(DILATIONS).map(unit).collect::<Result<_>>()?,
@@ -150,10 +138,7 @@ impl Code2Wav {
             upsamplers: config.upsampling_ratios.iter().enumerate().map(upsampler).collect::<Result<_>>()?,
             first: conv(&decoder.at(0), [config.decoder_dim, width, TAPS], 1)?,
             blocks: config.upsample_rates.iter().enumerate().map(block).collect::<Result<_>>()?,
-            last: (
-                Snake::load(&decoder.at(depth + 1), narrowest)?,
-                conv(&decoder.at(depth + 2), [1, narrowest, TAPS], 1)?,
-            ),
+            last: (snake(&decoder.at(depth + 1), narrowest)?, conv(&decoder.at(depth + 2), [1, narrowest, TAPS], 1)?),
             placement,
         })
     }
@@ -185,7 +170,7 @@ impl Code2Wav {
             self.rotary.at(&(before.view([-1, 1]) + Tensor::arange(frames, (Kind::Int64, x.device()))).view(-1));
         for layer in &self.transformer.layers {
             let (Heads { query, kv, dim }, (mlp, scales)) = (layer.attention.heads, &layer.mlp);
-            let qkv = layer.attention.qkv.forward(&layer.attention_norm.forward(&x)).view([batch * frames, -1, dim]);
+            let qkv = layer.attention.qkv.forward_normed(&x, &layer.attention_norm).view([batch * frames, -1, dim]);
             let turned = rotation.apply(&qkv.narrow(1, 0, query + kv));
             let heads = [turned.narrow(1, 0, query), turned.narrow(1, query, kv), qkv.narrow(1, query + kv, kv)];
             let mixed = history.attend(

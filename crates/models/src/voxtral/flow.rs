@@ -69,7 +69,7 @@ impl Flow {
             let mixed = mix_tokens(layer::project(layer, &x), layer.attention.heads.dim, kept);
             x = layer::finish(layer, &mixed, &x.slice(0, 0, None, TOKENS / kept));
         }
-        self.output.forward(&self.norm.forward(&x))
+        self.output.forward_normed(&x, &self.norm)
     }
 
     /// A guided Euler step.

@@ -1,7 +1,7 @@
 //! The layer that the backbone, the flow and the codec share, under Mistral's names.
 
 use anyhow::Result;
-use compute::{Attention, GatedMlp, Heads, Layer, Linear, RmsNorm, Weights};
+use compute::{Attention, FeedForward, GatedMlp, Heads, Layer, Linear, RmsNorm, Weights};
 use tch::Tensor;
 
 use super::config::Shape;
@@ -32,12 +32,12 @@ pub fn load(weights: &Weights, shape: Shape, adapt: impl Fn(&str, Tensor) -> Res
 /// The queries, keys and values of `x`. Each is `[rows, heads * dim]`.
 pub fn project(layer: &Layer, x: &Tensor) -> [Tensor; 3] {
     let Heads { query, kv, dim } = layer.attention.heads;
-    let qkv = layer.attention.qkv.forward(&layer.attention_norm.forward(x));
+    let qkv = layer.attention.qkv.forward_normed(x, &layer.attention_norm);
     [(0, query), (query, kv), (query + kv, kv)].map(|(start, count)| qkv.narrow(1, start * dim, count * dim))
 }
 
 /// The rest of the layer, once attention has `mixed` the values for each row of `x`.
 pub fn finish(layer: &Layer, mixed: &Tensor, x: &Tensor) -> Tensor {
     let x = layer.attention.out.forward_plus(&mixed.reshape([x.size()[0], -1]), x);
-    layer.mlp.forward_plus(&layer.mlp_norm.forward(&x), &x)
+    layer.mlp.add_to(&x, &layer.mlp_norm)
 }
