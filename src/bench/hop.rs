@@ -1,7 +1,9 @@
-//! `omnistage bench hop`: a stage in a child process sends tensors to an actor in this one, by the real protocol.
+//! `omnistage bench hop`: a stage in a child process streams tensors to an actor in this one, by the real protocol.
 //!
 //! Each tensor starts with the time at which its sender let go of it, on the clock that both processes share.
+//! The window holds one tensor, so none queues behind another.
 
+use std::pin::Pin;
 use std::task::Context as TaskContext;
 use std::time::{Duration, Instant};
 
@@ -11,7 +13,7 @@ use anyhow::{Context as _, Result, bail};
 use bytes::{Bytes, BytesMut};
 use clap::Args;
 use plane::{
-    Desk, Dispatcher, Ending, Hello, Input, Job, Leg, Links, Need, Network, Payload, Profile, Sockets, Station, Trace,
+    CHUNK_OVERHEAD, Desk, Dispatcher, Hello, Job, Leg, Links, Need, Network, Payload, Profile, Sockets, Station, Trace,
     Work,
 };
 use rustix::time::{ClockId, clock_gettime};
@@ -22,35 +24,47 @@ use crate::cli::SECRET_VARIABLE;
 use crate::launcher::Rendezvous;
 
 /// Bytes, and how many tensors of that size.
-const SIZES: [(usize, u32); 5] = [(4 << 10, 1000), (64 << 10, 500), (1 << 20, 200), (4 << 20, 100), (16 << 20, 30)];
+const SIZES: [(usize, usize); 5] = [(4 << 10, 500), (64 << 10, 300), (1 << 20, 200), (4 << 20, 100), (16 << 20, 30)];
 const GAP: Duration = Duration::from_millis(1);
+const STAGE: &str = "sender";
 
 #[derive(Args)]
 pub struct Arguments {
     /// Use TCP on loopback, as between hosts, rather than ipc
     #[arg(long)]
     tcp: bool,
-    #[arg(long, hide = true)]
+    #[arg(long, hide = true, requires = "bytes")]
     send_to: Option<String>,
+    #[arg(long, hide = true)]
+    bytes: Option<usize>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     actix::System::new().block_on(async {
-        if let Some(address) = arguments.send_to {
-            Sender::new(address)?.start();
+        if let Some((address, bytes)) = arguments.send_to.zip(arguments.bytes) {
+            Sender::new(address, bytes)?.start();
             return std::future::pending().await;
         }
-        let rendezvous = Rendezvous::new()?;
-        let endpoint = if arguments.tcp { "tcp://127.0.0.1:0".into() } else { rendezvous.endpoint() };
-        let sockets = Sockets::listen(&Network::new(&rendezvous.secret)?, &endpoint, None)?;
-        let mut child = rendezvous.child()?.args(["bench", "hop", "--send-to", sockets.address()]).spawn()?;
-        let (dispatcher, (sender, finished)) = (Dispatcher::new(links(), Duration::MAX), oneshot::channel());
-        Receiver { dispatcher, sockets, size: 0, micros: Vec::new(), finished: Some(sender) }.start();
-        tokio::select! {
-            outcome = finished => outcome?,
-            status = child.wait() => bail!("the sender ended ({})", status?),
+        for (bytes, count) in SIZES {
+            let micros = Percentiles::of(measure(arguments.tcp, bytes, count).await?).context("nothing was timed")?;
+            println!("{bytes} bytes: {:.0} us", micros.p50);
         }
+        Ok(())
     })
+}
+
+async fn measure(tcp: bool, bytes: usize, count: usize) -> Result<Vec<f64>> {
+    let rendezvous = Rendezvous::new()?;
+    let endpoint = if tcp { "tcp://127.0.0.1:0".into() } else { rendezvous.endpoint() };
+    let sockets = Sockets::listen(&Network::new(&rendezvous.secret)?, &endpoint, None)?;
+    let arguments = ["bench", "hop", "--send-to", sockets.address(), "--bytes", &bytes.to_string()].map(String::from);
+    let mut child = rendezvous.child()?.args(arguments).spawn()?;
+    let (dispatcher, (sender, finished)) = (Dispatcher::new(links(), Duration::MAX), oneshot::channel());
+    Receiver { dispatcher, sockets, bytes, count, micros: Vec::new(), finished: Some(sender) }.start();
+    tokio::select! {
+        micros = finished => micros?,
+        status = child.wait() => bail!("the sender ended ({})", status?),
+    }
 }
 
 fn links() -> Links {
@@ -62,41 +76,28 @@ fn now_micros() -> f64 {
     time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3
 }
 
-/// Asks for one tensor at a time, so that none queues behind another.
 struct Receiver {
     dispatcher: Dispatcher,
     sockets: Sockets,
-    /// The place in [`SIZES`].
-    size: usize,
+    bytes: usize,
+    count: usize,
     micros: Vec<f64>,
-    finished: Option<oneshot::Sender<Result<()>>>,
+    finished: Option<oneshot::Sender<Result<Vec<f64>>>>,
 }
 
 impl Receiver {
-    /// Returns whether a tensor or a request was dealt with.
+    /// Returns whether there is now something to send: the request, or credit.
     fn advance(&mut self) -> Result<bool> {
-        let (ticket, (bytes, count)) = (self.micros.len() as u64 * 8 + self.size as u64, SIZES[self.size]);
         if self.dispatcher.open_requests() == 0 && self.dispatcher.replicas().next().is_some() {
-            let job = Job { input: Input::Text(bytes.to_string()), ..Job::default() };
-            self.dispatcher.open(
-                ticket,
-                Trace::default(),
-                vec![Leg { stage: "sender".into(), job, feeds: Vec::new(), to_client: true }],
-            );
+            let leg = Leg { stage: STAGE.into(), job: Job::default(), feeds: Vec::new(), to_client: true };
+            self.dispatcher.open(0, Trace::default(), vec![leg]);
             return Ok(true);
         }
         let Some(ticket) = self.dispatcher.poll_readable() else { return Ok(false) };
-        if let Some((_, Payload::Bytes(tensor))) = self.dispatcher.take(ticket)?.first() {
-            let sent = tensor.data.first_chunk().filter(|_| tensor.data.len() == bytes).context("a tensor came cut")?;
+        for (_, payload) in self.dispatcher.take(ticket)? {
+            let data = payload.tensor().map(|tensor| &tensor.data).filter(|data| data.len() == self.bytes);
+            let sent = data.and_then(|data| data.first_chunk()).context("a tensor came cut")?;
             self.micros.push(now_micros() - f64::from_le_bytes(*sent));
-            self.dispatcher.close(ticket);
-        }
-        if self.micros.len() == count as usize {
-            println!(
-                "{bytes} bytes: {:.0} us",
-                Percentiles::of(self.micros.drain(..)).context("nothing was timed")?.p50
-            );
-            self.size += 1;
         }
         Ok(true)
     }
@@ -116,19 +117,21 @@ impl Linked for Receiver {
             self.sockets.drive(task, &mut self.dispatcher);
             match self.advance() {
                 Ok(false) => return,
-                Ok(true) if self.size < SIZES.len() => {}
-                outcome => drop(self.finished.take().map(|finished| finished.send(outcome.map(drop)))),
+                Ok(true) if self.micros.len() < self.count => {}
+                outcome => {
+                    drop(self.finished.take().map(|finished| finished.send(outcome.map(|_| self.micros.clone()))))
+                }
             }
         }
     }
 }
 
-/// A request for one tensor of this many bytes.
-struct Wanted(usize);
+/// A stream of tensors that each cost this much.
+struct Endless(u64);
 
-impl Work for Wanted {
+impl Work for Endless {
     fn need(&self) -> Need {
-        Need::Credit(plane::CHUNK_OVERHEAD + self.0 as u64)
+        Need::Credit(self.0)
     }
 
     fn feed(&mut self, _: Payload) -> Result<()> {
@@ -137,36 +140,36 @@ impl Work for Wanted {
 }
 
 struct Sender {
-    station: Station<Wanted>,
+    station: Station<Endless>,
     sockets: Sockets,
-    desk: Desk<Wanted>,
-    /// The last tensor, whose memory serves again.
-    spare: Bytes,
-    timer: Option<std::pin::Pin<Box<tokio::time::Sleep>>>,
+    desk: Desk<Endless>,
+    tensor: Bytes,
+    timer: Option<Pin<Box<tokio::time::Sleep>>>,
 }
 
 impl Sender {
-    fn new(receiver: String) -> Result<Self> {
+    fn new(receiver: String, bytes: usize) -> Result<Self> {
         let endpoint =
             if receiver.starts_with("ipc") { format!("{receiver}-sender") } else { "tcp://127.0.0.1:0".into() };
         let sockets = Sockets::listen(&Network::new(&std::env::var(SECRET_VARIABLE)?)?, &endpoint, None)?;
-        let profile = Profile { window: 64 << 20, ..Profile::default() };
-        let hello = Hello { stage: "sender".into(), capacity: 2, profile, ..Hello::default() };
-        let intake =
-            |job: Job| Ok(Wanted(if let Input::Text(bytes) = job.input { bytes.parse().unwrap_or(8) } else { 8 }));
-        let mut station = Station::new(links(), hello, Box::new(intake));
+        let (tensor, window) = (Bytes::from(vec![7; bytes.max(8)]), CHUNK_OVERHEAD + bytes as u64);
+        let hello = Hello {
+            stage: STAGE.into(),
+            capacity: 1,
+            profile: Profile { window, ..Profile::default() },
+            ..Hello::default()
+        };
+        let mut station = Station::new(links(), hello, Box::new(move |_| Ok(Endless(window))));
         station.join(&[receiver]);
-        Ok(Self { station, sockets, desk: Desk::new(None), spare: Bytes::new(), timer: None })
+        Ok(Self { station, sockets, desk: Desk::new(None), tensor, timer: None })
     }
 
     fn send(&mut self) {
         for id in self.desk.ready(Instant::now()) {
-            let mut buffer = std::mem::take(&mut self.spare).try_into_mut().unwrap_or_else(|_| BytesMut::new());
-            buffer.resize(self.desk.works(&[id])[0].0, 7);
-            buffer[..8].copy_from_slice(&now_micros().to_le_bytes());
-            self.spare = buffer.freeze();
-            self.desk.emit(Instant::now(), id, Payload::Bytes(self.spare.clone().into()));
-            self.desk.emit(Instant::now(), id, Payload::End(Ending::default()));
+            let mut tensor = BytesMut::from(std::mem::take(&mut self.tensor));
+            tensor[..8].copy_from_slice(&now_micros().to_le_bytes());
+            self.tensor = tensor.freeze();
+            self.desk.emit(Instant::now(), id, Payload::Bytes(self.tensor.clone().into()));
         }
         self.desk.take_reports().into_iter().for_each(|report| self.station.report(report));
     }
