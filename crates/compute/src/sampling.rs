@@ -126,14 +126,14 @@ impl Draws {
 
     /// Takes `[rows, vocabulary]` to i64 `[rows]`. A row whose logits hold a NaN, or no finite peak, gives -1.
     ///
-    /// The token is the first at which the kept tokens' running probability passes the uniform number.
+    /// It may overwrite the logits. The token is the first at which the kept tokens' running probability passes the uniform number.
     pub fn sample(&self, logits: &Tensor) -> Tensor {
         assert_eq!(logits.size()[0], self.settings.size()[0], "each row of logits needs a draw");
         // A step in the middle of a long prefill has no output, and CUDA refuses an empty launch.
         if logits.numel() == 0 {
             return Tensor::empty([0], (Kind::Int64, logits.device()));
         }
-        let logits = logits.to_dtype(Kind::Float, false, true).contiguous();
+        let logits = logits.to_kind(Kind::Float).contiguous();
         if logits.device() == Device::Cpu { cpu::sample(&logits, self) } else { cuda::sample(&logits, self) }
     }
 }
@@ -188,7 +188,7 @@ mod tests {
             let _ = logits.narrow(1, 0, 5).g_add_scalar_(8);
             let mut draws = Draws::new(&samplers, 100);
             draws.tensors().into_iter().for_each(|tensor| *tensor = tensor.to(device));
-            let tokens = Vec::<i64>::try_from(draws.sample(&logits.to(device))).unwrap();
+            let tokens = Vec::<i64>::try_from(draws.sample(&logits.copy().to(device))).unwrap();
             for (row, (sampler, token)) in samplers.iter().zip(tokens).enumerate() {
                 let shares = probabilities(&logits.get(row as i64), sampler);
                 let (share, reached) =

@@ -202,7 +202,7 @@ unsafe impl Product for Scores<'_> {
 
     /// To the same page of values, which is read next.
     #[inline(always)]
-    fn lookahead(&self, _: usize) -> usize {
+    fn lookahead(&self, _: Range<usize>) -> usize {
         self.task.job.values.start.addr().wrapping_sub(self.task.job.keys.start.addr()) / size_of::<f32>()
     }
 

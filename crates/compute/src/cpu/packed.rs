@@ -19,11 +19,13 @@ const PANELS_PER_TASK: usize = 4;
 /// About 30 µs of work: short enough to share out evenly.
 const PRODUCTS_PER_TASK: usize = 1_500_000;
 
-/// `[panel, tap, input, LANES]` in f32, or `[panel, tap, input / 2, LANES]` in pairs of bf16.
+/// A panel is `[tap, input, LANES]` in f32, or `[tap, input / 2, LANES]` in pairs of bf16. Panels are dealt out into
+/// as many runs as a task has panels, so that task after task reads the same few long streams of memory.
 struct Matrix {
     slab: Arc<MmapRaw>,
     offset: usize,
     paired: bool,
+    panels_per_run: usize,
     inputs: usize,
     taps: usize,
     dilation: usize,
@@ -56,21 +58,22 @@ impl Packed {
     pub fn new(matrix: &Tensor, bias: Option<&Tensor>, taps: usize, dilation: usize) -> Self {
         let (outputs, depth) = matrix.size2().expect("weights are a matrix");
         let (outputs, inputs) = (outputs as usize, depth as usize / taps);
-        let padding = (outputs.next_multiple_of(LANES) - outputs) as i64;
+        let panels_per_run = outputs.div_ceil(LANES * PANELS_PER_TASK);
+        let padding = (panels_per_run * PANELS_PER_TASK * LANES - outputs) as i64;
         let paired = matrix.kind() == Kind::BFloat16 && inputs % 2 == 0;
         let mut elements =
             if paired { matrix.contiguous() } else { matrix.to_kind(Kind::Float).contiguous() }.view_dtype(Kind::Int);
         if padding > 0 {
             elements = elements.constant_pad_nd([0, 0, 0, padding]);
         }
-        let panels = elements.view([-1, LANES as i64, elements.size()[1]]).transpose(1, 2);
+        let panels = elements.view([panels_per_run as i64, -1, LANES as i64, elements.size()[1]]).permute([1, 0, 3, 2]);
         let (slab, offset) = allocate(4 * panels.numel());
         // SAFETY: `allocate` gave this range to nobody else, and the view ends with this statement.
         unsafe { Tensor::from_blob(slab.as_ptr().add(offset), &[panels.numel() as i64], &[1], Kind::Int, Device::Cpu) }
             .view_as(&panels)
             .copy_(&panels);
         let bias = bias.map(|bias| bias.to_kind(Kind::Float).constant_pad_nd([0, padding]));
-        Self { matrix: Matrix { slab, offset, paired, inputs, taps, dilation }, bias, outputs }
+        Self { matrix: Matrix { slab, offset, paired, panels_per_run, inputs, taps, dilation }, bias, outputs }
     }
 
     pub fn convolve(&self, x: &Tensor, fused: Fused) -> Tensor {
@@ -177,6 +180,13 @@ impl<W: Weight> Taps<'_, W> {
     fn tap_elements(&self) -> usize {
         self.job.matrix.inputs / W::DEPTH * LANES
     }
+
+    /// In elements.
+    #[inline(always)]
+    fn panel_start(&self, panel: usize) -> usize {
+        let Matrix { panels_per_run, taps, .. } = self.job.matrix;
+        (panel % PANELS_PER_TASK * panels_per_run + panel / PANELS_PER_TASK) * taps * self.tap_elements()
+    }
 }
 
 // SAFETY: `left` covers the task's rows and the convolution's reach, and `Packed::new` laid out every panel's taps.
@@ -200,16 +210,19 @@ unsafe impl<W: Weight> Product for Taps<'_, W> {
 
     #[inline(always)]
     fn right(&self, tap: usize, panel: usize) -> Strided<W> {
-        let Matrix { slab, offset, taps, .. } = self.job.matrix;
+        let Matrix { slab, offset, .. } = self.job.matrix;
         (
-            slab.as_ptr().wrapping_add(*offset).cast::<W>().wrapping_add((panel * taps + tap) * self.tap_elements()),
+            slab.as_ptr()
+                .wrapping_add(*offset)
+                .cast::<W>()
+                .wrapping_add(self.panel_start(panel) + tap * self.tap_elements()),
             LANES,
         )
     }
 
     #[inline(always)]
-    fn lookahead(&self, panels: usize) -> usize {
-        panels * self.job.matrix.taps * self.tap_elements()
+    fn lookahead(&self, panels: Range<usize>) -> usize {
+        self.panel_start(panels.end).wrapping_sub(self.panel_start(panels.start))
     }
 
     #[inline(always)]

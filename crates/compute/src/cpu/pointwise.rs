@@ -8,7 +8,7 @@ use super::shim::new_matrix;
 use super::vector::{LANES, vectorized};
 use crate::{Gate, RmsNorm};
 
-const VALUES_PER_TASK: usize = 8192;
+const VALUES_PER_TASK: usize = 4096;
 
 /// Within two units in the last place. Unlike libm's it vectorizes; below -87 it gives zero.
 #[inline(always)]

@@ -64,8 +64,8 @@ pub unsafe trait Product {
         (std::ptr::null(), 0)
     }
 
-    /// How far ahead of the right operand to prefetch, in elements, while working on this many panels.
-    fn lookahead(&self, _panels: usize) -> usize {
+    /// How far ahead of the right operand to prefetch, in elements, while working on these panels.
+    fn lookahead(&self, _panels: Range<usize>) -> usize {
         0
     }
 }
@@ -119,7 +119,8 @@ fn tile<V: Vector, P: Product, const HEIGHT: usize, const WIDTH: usize>(
     first_panel: usize,
 ) {
     let mut sums = [[V::splat(0.0); WIDTH]; HEIGHT];
-    let lookahead = product.lookahead(WIDTH);
+    // A wide tile has few rows and waits on memory, so it only keeps its own panels coming.
+    let lookahead = if WIDTH >= 2 * HEIGHT { 8 * LANES } else { product.lookahead(first_panel..first_panel + WIDTH) };
     for segment in 0..product.segments() {
         let (left, row_stride) = product.left(segment);
         let left = (left.wrapping_add(first_row * row_stride), row_stride);
@@ -167,8 +168,7 @@ fn accumulate<V: Vector, W: Weight, const HEIGHT: usize, const WIDTH: usize>(
         let mut weights = [V::splat(0.0); WIDTH];
         for panel in 0..WIDTH {
             let at = panels[panel].0.wrapping_add(element * panels[panel].1);
-            // One row keeps several panels in flight, which is all that memory can give.
-            if step == 0 && HEIGHT > 1 {
+            if step == 0 {
                 prefetch(at.wrapping_add(lookahead));
             }
             // SAFETY: the product vouches for its panels.
