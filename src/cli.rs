@@ -24,7 +24,7 @@ pub struct Cli {
 pub enum Command {
     /// Start a pipeline on this machine, and serve its HTTP API
     Serve(Serve),
-    /// Answer one prompt: print the text, and write the speech to a file
+    /// Answer one prompt: print the text, and write the speech, clip or image to a file
     Run(Run),
     /// Serve the HTTP API alone, for workers to join
     Gateway(Gateway),
@@ -49,9 +49,12 @@ pub struct Serve {
 #[derive(Args)]
 pub struct Run {
     pub prompt: String,
-    /// A .wav, .mp3 or .pcm file for the speech, or a .txt file for the text
+    /// A .wav, .mp3 or .pcm file for the speech, .mp4 for a clip, .png, .jpg or .webp for an image, or .txt for the text
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
+    /// A field of the clip or image, as in size=832x480
+    #[arg(long = "field", value_name = "KEY=VALUE")]
+    pub fields: Vec<String>,
     /// A hub id or a folder
     #[arg(long)]
     pub model: Option<String>,

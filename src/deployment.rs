@@ -102,5 +102,6 @@ async fn serve_http(gateway: Arc<Gateway>, listener: TcpListener) -> Result<()> 
         () = signals.next() => false,
     };
     handle.stop(graceful).await;
+    gateway.jobs.clear();
     Ok(server.await??)
 }

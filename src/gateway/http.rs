@@ -12,7 +12,7 @@ use actix_web::web::{self, Data};
 use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Resource, Route};
 use anyhow::Result;
 
-use super::api::{ApiError, chat, operations, speech};
+use super::api::{ApiError, chat, images, operations, speech, videos};
 use super::{Gateway, Origin};
 
 /// Left to itself the kernel buffers minutes of audio for a client that has stopped reading.
@@ -28,6 +28,13 @@ pub fn server(gateway: Arc<Gateway>, listener: TcpListener) -> Result<Server> {
             .service(resource("/v1/chat/completions", web::post().to(chat::handle)))
             .service(resource("/v1/audio/speech", web::post().to(speech::handle)))
             .service(resource("/v1/audio/voices", web::get().to(operations::voices)))
+            .service(resource("/v1/images/generations", web::post().to(images::handle)))
+            .service(resource("/v1/videos", web::post().to(videos::create)).route(web::get().to(videos::list)))
+            .service(resource("/v1/videos/sync", web::post().to(videos::sync)))
+            .service(
+                resource("/v1/videos/{id}", web::get().to(videos::retrieve)).route(web::delete().to(videos::delete)),
+            )
+            .service(resource("/v1/videos/{id}/content", web::get().to(videos::content)))
             .service(resource("/v1/models", web::get().to(operations::models)))
             .service(resource("/v1/models/{model:.+}", web::get().to(operations::model)))
             .service(resource("/v1/stages", web::get().to(operations::stages)))

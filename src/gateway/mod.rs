@@ -3,6 +3,7 @@
 mod actor;
 pub mod api;
 pub mod http;
+mod jobs;
 pub mod metrics;
 mod reply;
 
@@ -17,7 +18,8 @@ use plane::{Dispatcher, Fault, Itinerary, Links, Network, Replica, Sockets, Tick
 
 use crate::pipeline::Pipeline;
 use actor::{Inspect, Switchboard};
-pub use reply::{Event, Reply};
+use jobs::Jobs;
+pub use reply::{Event, Progress, Reply};
 
 /// Who a request is, from the moment that it comes.
 #[derive(Clone, Copy)]
@@ -37,6 +39,11 @@ impl Origin {
         Self { ticket, trace, arrived: Instant::now() }
     }
 
+    /// Another request in the same trace.
+    pub fn sibling(&self) -> Self {
+        Self { ticket: rand::random(), ..*self }
+    }
+
     pub fn id(&self) -> String {
         format!("{:016x}", self.ticket)
     }
@@ -46,6 +53,7 @@ pub struct Gateway {
     pub pipeline: Pipeline,
     /// Where workers join.
     pub address: String,
+    pub jobs: Jobs,
     switchboard: Addr<Switchboard>,
     recorder: PrometheusHandle,
     draining: AtomicBool,
@@ -58,7 +66,8 @@ impl Gateway {
         let dispatcher = Dispatcher::new(Links::new(rand::random(), Instant::now()), stall_timeout);
         let (address, switchboard) =
             (sockets.address().into(), Switchboard::new(dispatcher, sockets, recorder.clone()).start());
-        Ok(Arc::new(Self { pipeline, address, switchboard, recorder, draining: false.into() }))
+        let jobs = Jobs::new(&pipeline.config);
+        Ok(Arc::new(Self { pipeline, address, jobs, switchboard, recorder, draining: false.into() }))
     }
 
     /// Resolves with the request's first output at hand, so that a refusal or an early fault can still be a status.

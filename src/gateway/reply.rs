@@ -3,7 +3,7 @@
 use actix::Addr;
 use bytes::Bytes;
 use metrics::{counter, histogram};
-use plane::{Ending, Fault, FaultKind, Finish, Itinerary, Payload};
+use plane::{Ending, Fault, FaultKind, Finish, Itinerary, Notice, Payload};
 use tokio::sync::oneshot;
 
 use super::Origin;
@@ -11,12 +11,36 @@ use super::actor::{Delivery, Next, Open, Switchboard};
 
 pub enum Event {
     Text(String),
-    Audio(Bytes),
+    /// Part of the speech, the clip or the image.
+    File(Bytes),
+    Progress(Progress),
     /// Every output has ended. The counts are those of the first stage.
     Done(Ending),
 }
 
+/// How far a clip has come. It never goes back, even when steps are done again on another replica.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub has_begun: bool,
+    /// Denoising takes it to 90 and the frames to 99. The rest is the file.
+    pub percent: u32,
+    pub prompt_cut: bool,
+}
+
+impl Progress {
+    fn note(&mut self, notice: Notice) {
+        let percent = match notice {
+            Notice::Admitted => return,
+            Notice::PromptCut => return self.prompt_cut = true,
+            Notice::Steps { done, total } => 90 * done / total.max(1),
+            Notice::Frames { done, total } => 90 + 9 * done / total.max(1),
+        };
+        (self.has_begun, self.percent) = (true, self.percent.max(percent));
+    }
+}
+
 pub struct Reply {
+    pub progress: Progress,
     switchboard: Addr<Switchboard>,
     origin: Origin,
     _here: oneshot::Sender<()>,
@@ -24,7 +48,7 @@ pub struct Reply {
     /// For each leg that faces the client, its ending once that has come.
     endings: Vec<(usize, Option<Ending>)>,
     has_text: bool,
-    has_audio: bool,
+    awaits_audio: bool,
     outcome: &'static str,
 }
 
@@ -44,7 +68,8 @@ impl Reply {
             unread: Vec::new(),
             endings,
             has_text: false,
-            has_audio: false,
+            awaits_audio: itinerary.iter().all(|leg| leg.job.clip.is_none()),
+            progress: Progress::default(),
             outcome: "cancelled",
         };
         reply.switchboard.send(Open { origin, itinerary, gone, first }).await.map_err(Fault::internal)?;
@@ -62,18 +87,31 @@ impl Reply {
         Ok(std::mem::take(&mut self.unread))
     }
 
-    /// Reads the text and the audio to their end, and shows each piece of text as it comes.
+    /// Skips to the file's first bytes, so that a fault before them can still be a status.
+    pub async fn await_file(&mut self) -> Result<(), Fault> {
+        loop {
+            let events = self.next().await?;
+            if !events.iter().all(|event| matches!(event, Event::Progress(_))) {
+                self.unread = events;
+                return Ok(());
+            }
+        }
+    }
+
+    /// Reads the text and the file to their end, and shows each event as it comes.
     pub async fn collect(
         &mut self,
-        mut show: impl FnMut(&str) -> std::io::Result<()>,
+        mut show: impl FnMut(&Event) -> std::io::Result<()>,
     ) -> Result<(String, Vec<u8>, Ending), Fault> {
-        let (mut text, mut audio) = (String::new(), Vec::new());
+        let (mut text, mut file) = (String::new(), Vec::new());
         loop {
             for event in self.next().await? {
+                show(&event).map_err(Fault::internal)?;
                 match event {
-                    Event::Text(piece) => show(&piece).map(|()| text.push_str(&piece)).map_err(Fault::internal)?,
-                    Event::Audio(bytes) => audio.extend_from_slice(&bytes),
-                    Event::Done(ending) => return Ok((text, audio, ending)),
+                    Event::Text(piece) => text.push_str(&piece),
+                    Event::File(bytes) => file.extend_from_slice(&bytes),
+                    Event::Progress(_) => {}
+                    Event::Done(ending) => return Ok((text, file, ending)),
                 }
             }
         }
@@ -97,10 +135,14 @@ impl Reply {
                     events.extend((!text.is_empty()).then_some(Event::Text(text)));
                 }
                 Payload::Bytes(bytes) => {
-                    if !std::mem::replace(&mut self.has_audio, true) {
+                    if std::mem::take(&mut self.awaits_audio) {
                         histogram!("omnistage_first_audio_seconds").record(elapsed);
                     }
-                    events.push(Event::Audio(bytes.data));
+                    events.push(Event::File(bytes.data));
+                }
+                Payload::Notice(notice) => {
+                    self.progress.note(notice);
+                    events.push(Event::Progress(self.progress));
                 }
                 Payload::End(ending) => self
                     .endings

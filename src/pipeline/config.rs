@@ -1,7 +1,7 @@
 //! A pipeline file, as written.
 
 use std::collections::BTreeMap;
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 
 use anyhow::{Context, Result, bail};
 use models::{Actor, Options};
@@ -22,6 +22,9 @@ pub struct Config {
     pub stall_seconds: NonZeroU32,
     /// The hosts from which a request may have media fetched, each `HOST` or `HOST:PORT`.
     pub media_hosts: Vec<String>,
+    /// How long a finished video job is kept, and the most bytes that all their files may take.
+    pub video_keep_seconds: NonZeroU32,
+    pub video_keep_bytes: NonZeroU64,
     pub stages: BTreeMap<String, Stage>,
 }
 
@@ -53,6 +56,8 @@ impl Default for Config {
             drain_seconds: 30,
             stall_seconds: const { NonZeroU32::new(120).unwrap() },
             media_hosts: Vec::new(),
+            video_keep_seconds: const { NonZeroU32::new(3600).unwrap() },
+            video_keep_bytes: const { NonZeroU64::new(4 << 30).unwrap() },
             stages: BTreeMap::new(),
         }
     }

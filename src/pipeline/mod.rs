@@ -20,7 +20,7 @@ const DEFAULT: &str = include_str!("../../configs/voice.toml");
 pub struct Stage {
     pub name: String,
     pub actor: Actor,
-    /// A decoder that names none has its talker's.
+    /// A decoder or a diffusion stage that names none has that of the stage before it.
     pub model: Option<String>,
     pub settings: config::Stage,
 }
@@ -41,8 +41,8 @@ impl Pipeline {
             None => toml::from_str(family.map_or(DEFAULT, |family| family.pipeline()))?,
         };
         if let Some((model, family)) = model.zip(family) {
-            let takes_it = |name, stage: &_| actor_of(name, stage).is_ok_and(|actor| family.actors().contains(&actor));
-            let mut takers = config.stages.iter_mut().filter(|(name, stage)| takes_it(*name, stage)).peekable();
+            let names = takers(&config, family.actors());
+            let mut takers = config.stages.iter_mut().filter(|(name, _)| names.contains(name)).peekable();
             ensure!(takers.peek().is_some(), "{origin} has no stage for the model {model}");
             takers.for_each(|(_, stage)| stage.model = Some(model.into()));
         }
@@ -84,10 +84,13 @@ impl Pipeline {
         self.config.edges.iter().filter(|(from, _)| *from == stage.name).filter_map(|(_, to)| self.stage(to))
     }
 
+    pub fn has_edge(&self, from: &Stage, to: &Stage) -> bool {
+        self.consumers(from).any(|next| next.name == to.name)
+    }
+
     /// The stage that encodes media for this one.
     pub fn encoder_of(&self, stage: &Stage) -> Option<&Stage> {
-        let feeds_it = |encoder: &&Stage| self.consumers(encoder).any(|next| next.name == stage.name);
-        self.stages.iter().filter(|encoder| encoder.actor == Actor::Encoder).find(feeds_it)
+        self.stages.iter().find(|encoder| encoder.actor == Actor::Encoder && self.has_edge(encoder, stage))
     }
 
     /// Where a stage is to run. No device is looked for yet.
@@ -154,11 +157,22 @@ fn apply(options: &PipelineOptions, config: &mut Config) -> Result<()> {
     options.set.iter().try_for_each(|given| config.set(given).with_context(|| format!("cannot apply --set {given}")))
 }
 
+/// The stages for a model that has these `actors`. An encoder or a decoder belongs to the stage that it works for.
+fn takers(config: &Config, actors: &[Actor]) -> Vec<String> {
+    let actor = |name: &String| actor_of(name, config.stages.get(name)?).ok().filter(|actor| actors.contains(actor));
+    let takes_it = |name: &&String| match actor(name) {
+        Some(Actor::Encoder) => config.edges.iter().any(|(from, to)| from == *name && actor(to).is_some()),
+        Some(Actor::Decoder) => config.edges.iter().any(|(from, to)| to == *name && actor(from).is_some()),
+        other => other.is_some(),
+    };
+    config.stages.keys().filter(takes_it).cloned().collect()
+}
+
 fn actor_of(name: &String, stage: &config::Stage) -> Result<Actor> {
     let actor = stage.actor.or_else(|| ActorName::try_from(name.clone()).ok());
     Ok(actor
         .with_context(|| {
-            format!("`stages.{name}` needs an `actor`: encoder, thinker, talker, decoder or materializer")
+            format!("`stages.{name}` needs an `actor`: encoder, thinker, talker, diffusion, decoder or materializer")
         })?
         .0)
 }
@@ -191,9 +205,9 @@ fn check_stage(config: &Config, name: &String, earlier: &[Stage]) -> Result<Stag
             "{edge} is mismatched: a {actor} does not take what a {} gives",
             feeder.actor
         );
-        if actor == Actor::Decoder {
+        if matches!(actor, Actor::Decoder | Actor::Diffusion) {
             model = model.or(feeder.model.clone());
-            ensure!(model == feeder.model, "{edge} is mismatched: a decoder must have its talker's `model`");
+            ensure!(model == feeder.model, "{edge} is mismatched: a {actor} must have its {}'s `model`", feeder.actor);
         }
         fed = true;
     }
@@ -203,7 +217,6 @@ fn check_stage(config: &Config, name: &String, earlier: &[Stage]) -> Result<Stag
     );
     match actor {
         Actor::Materializer => {
-            ensure!(model.is_none(), "`stages.{name}.model` is set, but a materializer has no model");
             ensure!(settings.options.is_empty(), "`stages.{name}.options` is set, but a materializer has none");
         }
         _ => ensure!(model.is_some(), "`stages.{name}` needs a `model`"),

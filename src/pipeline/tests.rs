@@ -70,3 +70,10 @@ fn mistakes_are_named_with_their_place() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn a_model_takes_only_its_own_encoder_and_decoder() {
+    let config = toml::from_str(include_str!("../../configs/omni.toml")).unwrap();
+    assert_eq!(takers(&config, models::Family::Wan.actors()), ["diffusion", "encoder", "video-decoder"]);
+    assert_eq!(takers(&config, models::Family::Qwen3Omni.actors()), ["speech-decoder", "talker", "thinker"]);
+}

@@ -6,23 +6,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use models::Course;
 use plane::{Fault, RequestId};
 
 /// The work that others may do for each unit of the oldest request's.
 const OVERTAKING: u64 = 3;
-
-/// What the scheduler knows of a request.
-#[derive(Clone, Copy, Debug)]
-pub struct Ticket<Shape> {
-    /// Only requests of equal shapes share a step.
-    pub shape: Shape,
-    pub steps: usize,
-    /// The work in one step, in any unit that all requests share.
-    pub step_cost: u64,
-    /// The steps that are done.
-    pub step_index: usize,
-    pub has_solver_state: bool,
-}
 
 /// The last three are reported once, by the call that ends the request and forgets it.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +26,7 @@ pub enum Status {
 }
 
 struct Entry<Shape> {
-    ticket: Ticket<Shape>,
+    course: Course<Shape>,
     status: Status,
     arrival: u64,
 }
@@ -52,24 +40,21 @@ pub struct StepScheduler<Shape> {
     overtaken: u64,
 }
 
-impl<Shape> Ticket<Shape> {
-    /// The rules of admission, which need no scheduler.
-    pub fn check(&self) -> Result<(), Fault> {
-        let &Self { steps, step_index, .. } = self;
-        if steps == 0 {
-            Err(Fault::invalid("num_inference_steps", "must be positive"))
-        } else if step_index >= steps {
-            Err(Fault::invalid("step_index", format!("must be below the {steps} steps, got {step_index}")))
-        } else if step_index > 0 && !self.has_solver_state {
-            Err(Fault::invalid("step_index", "needs the solver's state at that step"))
-        } else {
-            Ok(())
-        }
+/// The rules of admission, which need no scheduler.
+pub fn check<Shape>(&Course { steps, step_index, has_solver_state, .. }: &Course<Shape>) -> Result<(), Fault> {
+    if steps == 0 {
+        Err(Fault::invalid("num_inference_steps", "must be positive"))
+    } else if step_index >= steps {
+        Err(Fault::invalid("step_index", format!("must be below the {steps} steps, got {step_index}")))
+    } else if step_index > 0 && !has_solver_state {
+        Err(Fault::invalid("step_index", "needs the solver's state at that step"))
+    } else {
+        Ok(())
     }
+}
 
-    fn work_left(&self) -> u64 {
-        self.step_cost.saturating_mul((self.steps - self.step_index) as u64)
-    }
+fn work_left<Shape>(course: &Course<Shape>) -> u64 {
+    course.step_cost.saturating_mul((course.steps - course.step_index) as u64)
 }
 
 impl<Shape: PartialEq> StepScheduler<Shape> {
@@ -77,15 +62,15 @@ impl<Shape: PartialEq> StepScheduler<Shape> {
         Self { entries: BTreeMap::new(), batch_cost, arrivals: 0, overtaken: 0 }
     }
 
-    pub fn admit(&mut self, id: RequestId, mut ticket: Ticket<Shape>) -> Result<(), Fault> {
-        ticket.check()?;
+    pub fn admit(&mut self, id: RequestId, mut course: Course<Shape>) -> Result<(), Fault> {
+        check(&course)?;
         if self.entries.contains_key(&id) {
             return Err(Fault::internal("the request was admitted twice"));
         }
         // Steps that cost nothing could overtake for ever.
-        ticket.step_cost = ticket.step_cost.max(1);
+        course.step_cost = course.step_cost.max(1);
         self.arrivals += 1;
-        self.entries.insert(id, Entry { ticket, status: Status::Waiting, arrival: self.arrivals });
+        self.entries.insert(id, Entry { course, status: Status::Waiting, arrival: self.arrivals });
         Ok(())
     }
 
@@ -94,12 +79,12 @@ impl<Shape: PartialEq> StepScheduler<Shape> {
         let mut queue: Vec<_> = self.entries.iter().filter(|(id, _)| ready.contains(id)).collect();
         let mut batch = Vec::new();
         if let Some((oldest, first)) = queue.iter().copied().min_by_key(|(_, entry)| entry.arrival) {
-            let is_due = self.overtaken >= first.ticket.step_cost.saturating_mul(OVERTAKING);
-            queue.sort_by_key(|&(id, entry)| (!(is_due && id == oldest), entry.ticket.work_left(), entry.arrival));
+            let is_due = self.overtaken >= first.course.step_cost.saturating_mul(OVERTAKING);
+            queue.sort_by_key(|&(id, entry)| (!(is_due && id == oldest), work_left(&entry.course), entry.arrival));
             let mut cost = 0u64;
-            for (id, Entry { ticket, .. }) in &queue {
-                let with_it = cost.saturating_add(ticket.step_cost);
-                if batch.is_empty() || (ticket.shape == queue[0].1.ticket.shape && with_it <= self.batch_cost) {
+            for (id, Entry { course, .. }) in &queue {
+                let with_it = cost.saturating_add(course.step_cost);
+                if batch.is_empty() || (course.shape == queue[0].1.course.shape && with_it <= self.batch_cost) {
                     batch.push(**id);
                     cost = with_it;
                 }
@@ -119,14 +104,14 @@ impl<Shape: PartialEq> StepScheduler<Shape> {
     /// Takes a step's result, which is the request's new step index, and gives its status.
     /// A result for a request that is not running is ignored.
     pub fn update(&mut self, id: RequestId, result: Result<Option<usize>>) -> Option<Status> {
-        let ticket = &mut self.entries.get_mut(&id).filter(|entry| entry.status == Status::Running)?.ticket;
-        ticket.step_index += 1;
+        let course = &mut self.entries.get_mut(&id).filter(|entry| entry.status == Status::Running)?.course;
+        course.step_index += 1;
         let failed = |problem: String| Status::Failed(Fault::internal(problem));
         let ending = match result {
-            Ok(Some(index)) if index != ticket.step_index => {
-                failed(format!("step {} reported the index {index}", ticket.step_index))
+            Ok(Some(index)) if index != course.step_index => {
+                failed(format!("step {} reported the index {index}", course.step_index))
             }
-            Ok(Some(index)) if index < ticket.steps => return Some(Status::Running),
+            Ok(Some(index)) if index < course.steps => return Some(Status::Running),
             Ok(Some(_)) => Status::Completed,
             Ok(None) => failed("a denoise step reported no step index".into()),
             Err(error) => Status::Failed(Fault::internal(error)),
@@ -163,14 +148,14 @@ mod tests {
         RequestId { number, attempt: 0 }
     }
 
-    fn ticket(shape: char, steps: usize, step_cost: u64) -> Ticket<char> {
-        Ticket { shape, steps, step_cost, step_index: 0, has_solver_state: false }
+    fn course(shape: char, steps: usize, step_cost: u64) -> Course<char> {
+        Course { shape, steps, step_cost, step_index: 0, has_solver_state: false }
     }
 
     /// The requests are numbered from 0.
-    fn scheduler(batch_cost: u64, tickets: &[Ticket<char>]) -> Scheduler {
+    fn scheduler(batch_cost: u64, courses: &[Course<char>]) -> Scheduler {
         let mut scheduler = Scheduler::new(batch_cost);
-        (0..).zip(tickets).for_each(|(number, &ticket)| scheduler.admit(id(number), ticket).unwrap());
+        (0..).zip(courses).for_each(|(number, &course)| scheduler.admit(id(number), course).unwrap());
         scheduler
     }
 
@@ -178,14 +163,14 @@ mod tests {
     fn turn(scheduler: &mut Scheduler) -> Vec<u64> {
         let batch = scheduler.schedule(&scheduler.entries.keys().copied().collect::<Vec<_>>());
         for &id in &batch {
-            scheduler.update(id, Ok(Some(scheduler.entries[&id].ticket.step_index + 1)));
+            scheduler.update(id, Ok(Some(scheduler.entries[&id].course.step_index + 1)));
         }
         batch.iter().map(|id| id.number).collect()
     }
 
     #[test]
     fn each_update_is_one_step_and_the_last_leaves_nothing_behind() {
-        let mut scheduler = scheduler(1, &[ticket('a', 2, 1)]);
+        let mut scheduler = scheduler(1, &[course('a', 2, 1)]);
         assert_eq!((scheduler.status(id(0)), scheduler.waiting()), (Some(&Status::Waiting), 1));
         for (index, status) in [(1, Status::Running), (2, Status::Completed)] {
             assert_eq!(scheduler.schedule(&[id(0)]), [id(0)]);
@@ -196,9 +181,9 @@ mod tests {
 
     #[test]
     fn a_request_starts_within_its_steps_and_later_only_with_its_solver_state() {
-        let at = |step_index, has_solver_state| Ticket { step_index, has_solver_state, ..ticket('a', 3, 1) };
+        let at = |step_index, has_solver_state| Course { step_index, has_solver_state, ..course('a', 3, 1) };
         let mut scheduler = scheduler(1, &[at(2, true)]);
-        for refused in [ticket('a', 0, 1), at(3, true), at(usize::MAX, true), at(1, false)] {
+        for refused in [course('a', 0, 1), at(3, true), at(usize::MAX, true), at(1, false)] {
             assert!(matches!(scheduler.admit(id(1), refused).unwrap_err().kind, plane::FaultKind::Invalid { .. }));
         }
         assert!(scheduler.admit(id(0), at(0, false)).is_err());
@@ -210,7 +195,7 @@ mod tests {
         for (result, words) in
             [(Err(anyhow!("no memory")), "no memory"), (Ok(None), "no step index"), (Ok(Some(2)), "index 2")]
         {
-            let mut scheduler = scheduler(2, &[ticket('a', 3, 1); 2]);
+            let mut scheduler = scheduler(2, &[course('a', 3, 1); 2]);
             assert_eq!(scheduler.schedule(&[id(0), id(1)]).len(), 2);
             assert!(
                 matches!(scheduler.update(id(0), result), Some(Status::Failed(fault)) if fault.message.contains(words))
@@ -222,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_result_for_a_finished_unknown_or_waiting_request_is_ignored() {
-        let mut scheduler = scheduler(1, &[ticket('a', 1, 1), ticket('b', 1, 1)]);
+        let mut scheduler = scheduler(1, &[course('a', 1, 1), course('b', 1, 1)]);
         assert_eq!(turn(&mut scheduler), [0]);
         for number in [0, 1, 7] {
             assert_eq!(scheduler.update(id(number), Err(anyhow!("late"))), None);
@@ -232,7 +217,7 @@ mod tests {
 
     #[test]
     fn a_cancel_takes_effect_within_a_step() {
-        let mut scheduler = scheduler(2, &[ticket('a', 9, 1); 3]);
+        let mut scheduler = scheduler(2, &[course('a', 9, 1); 3]);
         assert_eq!(scheduler.schedule(&[id(0), id(1), id(2)]), [id(0), id(1)]);
         assert_eq!(scheduler.abort(|id| id.number != 1), [(id(0), Status::Aborted), (id(2), Status::Aborted)]);
         assert_eq!(scheduler.update(id(0), Ok(Some(1))), None);
@@ -241,17 +226,17 @@ mod tests {
 
     #[test]
     fn one_shape_batches_at_different_steps_up_to_the_limit() {
-        let mut scheduler = scheduler(5, &[ticket('a', 4, 2)]);
+        let mut scheduler = scheduler(5, &[course('a', 4, 2)]);
         turn(&mut scheduler);
         for (number, shape) in [(1, 'b'), (2, 'a'), (3, 'a')] {
-            scheduler.admit(id(number), ticket(shape, 4, 2)).unwrap();
+            scheduler.admit(id(number), course(shape, 4, 2)).unwrap();
         }
         assert_eq!(turn(&mut scheduler), [0, 2]);
     }
 
     #[test]
     fn a_request_that_is_not_ready_sits_out_alone() {
-        let mut scheduler = scheduler(9, &[ticket('a', 4, 1); 2]);
+        let mut scheduler = scheduler(9, &[course('a', 4, 1); 2]);
         turn(&mut scheduler);
         assert_eq!(scheduler.schedule(&[id(1), id(7)]), [id(1)]);
         assert_eq!(scheduler.status(id(0)), Some(&Status::Preempted));
@@ -259,9 +244,9 @@ mod tests {
 
     #[test]
     fn a_short_job_overtakes_a_long_one_between_steps() {
-        let mut scheduler = scheduler(1, &[ticket('a', 50, 100)]);
+        let mut scheduler = scheduler(1, &[course('a', 50, 100)]);
         turn(&mut scheduler);
-        scheduler.admit(id(1), ticket('b', 50, 5)).unwrap();
+        scheduler.admit(id(1), course('b', 50, 5)).unwrap();
         assert!((0..50).all(|_| turn(&mut scheduler) == [1]));
         assert_eq!(scheduler.status(id(0)), Some(&Status::Preempted));
         assert_eq!((turn(&mut scheduler), scheduler.status(id(0))), (vec![0], Some(&Status::Running)));
@@ -269,15 +254,15 @@ mod tests {
 
     #[test]
     fn equal_jobs_that_cannot_share_a_step_run_in_order_of_arrival() {
-        let mut scheduler = scheduler(1, &[ticket('a', 5, 2); 2]);
+        let mut scheduler = scheduler(1, &[course('a', 5, 2); 2]);
         assert_eq!((0..10).flat_map(|_| turn(&mut scheduler)).collect::<Vec<_>>(), [[0; 5], [1; 5]].concat());
     }
 
     #[test]
     fn long_jobs_finish_under_an_endless_stream_of_short_ones() {
-        let mut scheduler = scheduler(1, &[ticket('a', 10, 2), ticket('b', 5, 2)]);
+        let mut scheduler = scheduler(1, &[course('a', 10, 2), course('b', 5, 2)]);
         for number in 2..2 + 15 * (2 * OVERTAKING + 1) {
-            scheduler.admit(id(number), ticket('c', 1, 1)).unwrap();
+            scheduler.admit(id(number), course('c', 1, 1)).unwrap();
             turn(&mut scheduler);
         }
         assert_eq!([0, 1].map(|number| scheduler.status(id(number))), [None, None]);

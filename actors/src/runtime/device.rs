@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Instant;
 
@@ -40,12 +41,13 @@ pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 /// Orders on their way from the actor. None once the stage has stopped.
 pub struct Mailbox<S> {
     orders: Mutex<Option<Orders<S>>>,
+    woken: AtomicBool,
     changed: Condvar,
 }
 
 impl<S> Mailbox<S> {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { orders: Mutex::new(Some(Orders::default())), changed: Condvar::new() })
+        Arc::new(Self { orders: Mutex::new(Some(Orders::default())), woken: false.into(), changed: Condvar::new() })
     }
 
     pub fn post(&self, orders: &mut Orders<S>) {
@@ -55,6 +57,13 @@ impl<S> Mailbox<S> {
         }
     }
 
+    /// Makes the device thread take a turn, with or without orders.
+    pub fn wake(&self) {
+        let _between_check_and_sleep = self.orders.lock().expect("no holder panics");
+        self.woken.store(true, SeqCst);
+        self.changed.notify_one();
+    }
+
     pub fn close(&self) {
         self.orders.lock().expect("no holder panics").take();
         self.changed.notify_one();
@@ -62,7 +71,9 @@ impl<S> Mailbox<S> {
 
     fn take(&self, wait: bool) -> Option<Orders<S>> {
         let orders = self.orders.lock().expect("no holder panics");
-        let orders = self.changed.wait_while(orders, |orders| wait && orders.as_ref().is_some_and(Orders::is_empty));
+        let orders = self.changed.wait_while(orders, |orders| {
+            !self.woken.swap(false, SeqCst) && wait && orders.as_ref().is_some_and(Orders::is_empty)
+        });
         orders.expect("no holder panics").as_mut().map(std::mem::take)
     }
 }

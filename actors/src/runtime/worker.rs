@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use actix::{Actor as _, Arbiter, ArbiterHandle};
 use anyhow::{Context, Result, bail};
 use compute::Placement;
-use models::{Actor, Autoregressive, Family, Host, Model, Options, Spec, Streaming};
+use models::{Actor, Autoregressive, Diffusion, Family, Host, Model, Options, Spec, Streaming, VideoDecoder};
 use plane::{Hello, Links, Network, Sockets, Station};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::device::{self, Desk, Mailbox, Runner, guarded};
 use super::stage::{Publish, Stage};
+use crate::diffusion::Stepper;
 use crate::engine::Engine;
+use crate::frames::FrameStream;
 use crate::materializer::Materializer;
 use crate::streamer::Streamer;
 
@@ -32,7 +34,7 @@ pub struct WorkerSettings {
 pub struct StageSettings {
     pub name: String,
     pub actor: Actor,
-    /// The materializer has none.
+    /// A materializer may have none.
     pub model: Option<(Family, Spec)>,
     pub options: Options,
     pub endpoint: String,
@@ -85,21 +87,30 @@ struct Hosting<'a> {
 
 impl Hosting<'_> {
     fn load(self) -> Result<()> {
+        let placement = self.stage.model.as_ref().map_or(Placement::CPU, |(_, spec)| spec.placement);
+        placement.claim_thread(self.worker.settings.threads)?;
         match &self.stage.model {
-            Some((family, spec)) => {
-                spec.placement.claim_thread(self.worker.settings.threads)?;
+            Some((family, spec)) if self.stage.actor != Actor::Materializer => {
                 family.load(self.stage.actor, spec, &self.stage.options, self)
             }
-            None => {
-                Placement::CPU.claim_thread(self.worker.settings.threads).and_then(|()| self.streaming(Materializer))
+            model => {
+                let interpolator = model.as_ref().map(|(family, spec)| family.load_interpolator(spec)).transpose()?;
+                let mailbox = Mailbox::new();
+                let sleeper = mailbox.clone();
+                self.serve(Materializer::new(interpolator, placement, move || sleeper.wake()), mailbox, Streamer)
             }
         }
     }
 
     /// Joins the gateways only once the model is warm.
-    fn serve<M: Model, R: Runner<State = M::State>>(self, mut model: M, runner: impl FnOnce(M) -> R) -> Result<()> {
+    fn serve<M: Model, R: Runner<State = M::State>>(
+        self,
+        mut model: M,
+        mailbox: Arc<Mailbox<M::State>>,
+        runner: impl FnOnce(M) -> R,
+    ) -> Result<()> {
         model.warm_up()?;
-        let (profile, intake, mailbox) = (model.profile(), model.intake(), Mailbox::new());
+        let (profile, intake) = (model.profile(), model.intake());
         let desk = Desk::new(profile.units_per_second);
         let StageSettings { name, endpoint, max_requests, .. } = self.stage;
         let replica = self.worker.settings.replica.clone();
@@ -109,6 +120,7 @@ impl Hosting<'_> {
             pid: std::process::id(),
             capacity: *max_requests,
             profile,
+            clips: model.clips(),
             ..Hello::default()
         };
 
@@ -137,10 +149,20 @@ impl Hosting<'_> {
 impl Host for Hosting<'_> {
     fn autoregressive(self, model: impl Autoregressive) -> Result<()> {
         let stage = self.stage;
-        self.serve(model, |model| Engine::new(model, &stage.name, stage.prefill_chunk))
+        self.serve(model, Mailbox::new(), |model| Engine::new(model, &stage.name, stage.prefill_chunk))
     }
 
     fn streaming(self, model: impl Streaming) -> Result<()> {
-        self.serve(model, Streamer)
+        self.serve(model, Mailbox::new(), Streamer)
+    }
+
+    fn diffusion(self, model: impl Diffusion) -> Result<()> {
+        let stepper = Stepper::new(model, &self.stage.name);
+        self.serve(stepper, Mailbox::new(), |stepper| stepper)
+    }
+
+    fn video_decoder(self, model: impl VideoDecoder) -> Result<()> {
+        let stream = FrameStream::new(model, &self.stage.options)?;
+        self.streaming(stream)
     }
 }

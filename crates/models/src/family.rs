@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::{Fetch, read_json};
 use crate::qwen3_omni;
-use crate::{Host, llama, piper, voxtral};
+use crate::rife::{self, Rife};
+use crate::{Host, llama, piper, voxtral, wan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -17,6 +18,7 @@ pub enum Actor {
     Encoder,
     Thinker,
     Talker,
+    Diffusion,
     Decoder,
     Materializer,
 }
@@ -26,9 +28,9 @@ impl Actor {
     pub fn feeds(self, next: Self) -> bool {
         matches!(
             (self, next),
-            (Self::Encoder, Self::Thinker)
-                | (Self::Thinker, Self::Talker)
-                | (Self::Talker, Self::Decoder)
+            (Self::Encoder, Self::Thinker | Self::Diffusion)
+                | (Self::Thinker, Self::Talker | Self::Encoder)
+                | (Self::Talker | Self::Diffusion, Self::Decoder)
                 | (Self::Decoder, Self::Materializer)
         )
     }
@@ -68,6 +70,8 @@ pub enum Family {
     Qwen3Omni,
     Piper,
     Voxtral,
+    Wan,
+    Rife,
 }
 
 impl Family {
@@ -81,6 +85,12 @@ impl Family {
             model_type: String,
         }
         let folder_of = |file: PathBuf| file.parent().map(PathBuf::from).context("a file has a folder");
+        if source.find(&entry.join(wan::INDEX))?.is_some() {
+            return Ok((Self::Wan, wan::gather(source, entry, random_weights)?));
+        }
+        if let Some(weights) = source.find(&entry.join(rife::WEIGHTS))? {
+            return Ok((Self::Rife, folder_of(weights)?));
+        }
         // Some Mistral folders have both files, and transformers' config then names the architecture.
         if source.find(&entry.join("config.json"))?.is_none()
             && let Some(params) = source.find(&entry.join("params.json"))?
@@ -107,6 +117,7 @@ impl Family {
             Self::Qwen3Omni => include_str!("../../../configs/qwen3-omni.toml"),
             Self::Piper => include_str!("../../../configs/speech.toml"),
             Self::Voxtral => voxtral::PIPELINE,
+            Self::Wan | Self::Rife => include_str!("../../../configs/wan.toml"),
         }
     }
 
@@ -115,17 +126,35 @@ impl Family {
             Self::Llama => &[Actor::Thinker],
             Self::Qwen3Omni => &[Actor::Encoder, Actor::Thinker, Actor::Talker, Actor::Decoder],
             Self::Piper | Self::Voxtral => &[Actor::Talker, Actor::Decoder],
+            Self::Wan => &[Actor::Encoder, Actor::Diffusion, Actor::Decoder],
+            Self::Rife => &[Actor::Materializer],
         }
     }
 
     /// None for a family whose stages are small enough to need no plan.
     pub fn footprint(self, actor: Actor, path: &Path, placement: Placement) -> Result<Option<Footprint>> {
-        (self == Self::Qwen3Omni).then(|| qwen3_omni::footprint(actor, path, placement)).transpose()
+        match self {
+            Self::Qwen3Omni => qwen3_omni::footprint(actor, path, placement).map(Some),
+            Self::Wan => wan::Config::read(path)?.footprint(actor, placement).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// A materializer's model.
+    pub fn load_interpolator(self, spec: &Spec) -> Result<Rife> {
+        match self {
+            Self::Rife => Rife::open(spec),
+            _ => bail!("{} is a {self:?} model, which cannot be a materializer", spec.path.display()),
+        }
     }
 
     pub fn load(self, actor: Actor, spec: &Spec, options: &Options, host: impl Host) -> Result<()> {
-        if (self, actor) == (Self::Qwen3Omni, Actor::Talker) {
-            return host.autoregressive(qwen3_omni::Talker::load(spec, options)?);
+        match (self, actor) {
+            (Self::Qwen3Omni, Actor::Talker) => return host.autoregressive(qwen3_omni::Talker::load(spec, options)?),
+            (Self::Wan, Actor::Diffusion) => return host.diffusion(wan::DiffusionStage::load(spec, options)?),
+            // Its options are its host's.
+            (Self::Wan, Actor::Decoder) => return host.video_decoder(wan::DecoderStage::load(spec)?),
+            _ => {}
         }
         if let Some(key) = options.keys().next() {
             bail!("`options.{key}` is unknown: this {actor} takes no options");
@@ -137,6 +166,7 @@ impl Family {
             (Self::Qwen3Omni, Actor::Decoder) => host.streaming(qwen3_omni::Decoder::load(spec)?),
             (Self::Piper, Actor::Talker) => host.streaming(piper::Talker::load(spec)?),
             (Self::Piper, Actor::Decoder) => host.streaming(piper::Decoder::load(spec)?),
+            (Self::Wan, Actor::Encoder) => host.streaming(wan::EncoderStage::load(spec)?),
             (Self::Voxtral, Actor::Talker | Actor::Decoder) => voxtral::load(actor, spec, host),
             _ => bail!("{} is a {self:?} model, which cannot be a {actor}", spec.path.display()),
         }

@@ -15,4 +15,4 @@ pub mod wire;
 
 pub use family::{Actor, Family, Footprint, Options, Spec};
 pub use files::Fetch;
-pub use model::{Autoregressive, Host, Model, Output, Sequence, Streaming};
+pub use model::{Autoregressive, Course, Denoise, Diffusion, Host, Model, Output, Sequence, Streaming, VideoDecoder};

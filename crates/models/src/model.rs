@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use compute::Span;
-use plane::{Intake, Payload, Profile, Work};
+use plane::{ClipProfile, Intake, Payload, Profile, RawTensor, Size, Work};
 use tch::Tensor;
+
+use crate::video::Unprepared;
 
 /// Its tensor may still be on the device.
 pub type Output = Payload<Tensor>;
@@ -12,6 +14,9 @@ pub trait Model: 'static {
     type State: Work + Send + 'static;
 
     fn profile(&self) -> Profile;
+    fn clips(&self) -> Option<ClipProfile> {
+        None
+    }
     fn intake(&self) -> Intake<Self::State>;
     /// Does whatever would make the first request slower than the tenth.
     fn warm_up(&mut self) -> Result<()>;
@@ -54,8 +59,56 @@ pub trait Autoregressive: Model<State: Sequence> {
     fn commit(&self, state: &mut Self::State, drawn: Self::Drawn) -> Result<Vec<Output>>;
 }
 
+/// Where a request stands in its denoising.
+#[derive(Clone, Copy, Debug)]
+pub struct Course<Shape = Size> {
+    /// Only requests of equal shapes share a step.
+    pub shape: Shape,
+    pub steps: usize,
+    /// The work in one step, in any unit that all requests share.
+    pub step_cost: u64,
+    /// The steps that are done.
+    pub step_index: usize,
+    pub has_solver_state: bool,
+}
+
+pub trait Denoise: Work {
+    fn course(&self) -> Course;
+    /// The solver's state, from which a job's snapshot goes on to the same result.
+    fn save(&self) -> Result<Tensor>;
+    /// What the decoder takes, after the last step.
+    fn latents(&self) -> Result<Tensor>;
+}
+
+/// Runs on the step scheduler. A step's credit covers a snapshot, a notice and the latents.
+pub trait Diffusion: Model<State: Denoise> {
+    /// The most work in a step that several requests share.
+    fn batch_cost(&self) -> u64;
+
+    /// Advances requests of one shape by a step each. If it fails, none has advanced.
+    fn step(&mut self, states: &mut [&mut Self::State]) -> Result<()>;
+}
+
+/// Turns a clip's latents into frames, a few at a time.
+pub trait VideoDecoder: 'static {
+    type Decoding: Send + 'static;
+
+    /// The bytes of device memory that the model leaves for decoding.
+    fn spare_memory(&self) -> Result<u64>;
+    /// How much of that a clip takes. It is asked at admission, on another thread.
+    fn memory_estimate(&self) -> Box<dyn Fn(Size) -> u64 + Send>;
+    /// The most frames that a step gives.
+    fn step_frames(&self) -> u32;
+    fn warm_up(&self) -> Result<()>;
+    fn begin(&self, size: Size, latents: &RawTensor) -> Result<Self::Decoding>;
+    fn step(&self, decoding: &mut Self::Decoding) -> Result<Unprepared>;
+    fn is_done(decoding: &Self::Decoding) -> bool;
+}
+
 /// Takes a loaded model, whose type only its family knows.
 pub trait Host {
     fn autoregressive(self, model: impl Autoregressive) -> Result<()>;
     fn streaming(self, model: impl Streaming) -> Result<()>;
+    fn diffusion(self, model: impl Diffusion) -> Result<()>;
+    fn video_decoder(self, model: impl VideoDecoder) -> Result<()>;
 }

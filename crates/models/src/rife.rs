@@ -1,15 +1,17 @@
 //! Frame interpolation with RIFE 4.22.lite. It runs in f32 on every device: bf16 cannot address a pixel of a wide frame.
 
 use anyhow::{Result, ensure};
-use compute::Weights;
+use compute::{Checkpoint, Weights};
 use plane::Fault;
 use tch::{Device, Kind, Tensor};
 
+use crate::Spec;
 use crate::video::is_clip;
 
 /// Each block's width, and how much it shrinks the frame.
 const PYRAMID: [(i64, f64); 4] = [(192, 8.0), (128, 4.0), (64, 2.0), (32, 1.0)];
 const MAX_EXPONENT: u32 = 3;
+pub(crate) const WEIGHTS: &str = "flownet.pkl";
 const SCALES: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
 const BILINEAR: i64 = 0;
 const BORDER: i64 = 1;
@@ -67,6 +69,16 @@ impl Interpolation {
 
 impl Rife {
     /// The published file has its tensors under `module.`, beside others that only training uses.
+    pub(crate) fn open(spec: &Spec) -> Result<Self> {
+        if spec.random_weights {
+            return Self::load(&Checkpoint::random(spec.placement).root());
+        }
+        let path = spec.path.join(WEIGHTS);
+        let tensors = compute::read_torch_file(&path)?.into_iter();
+        let tensors = tensors.map(|(name, tensor)| (name.trim_start_matches("module.").into(), tensor)).collect();
+        Self::load(&Checkpoint::from_tensors(path.display(), tensors, spec.placement).root())
+    }
+
     pub fn load(weights: &Weights) -> Result<Self> {
         let encoder = weights.at("encode");
         let block = |(index, (width, _))| {
@@ -219,7 +231,7 @@ fn warp(pair: &[Tensor; 2], flow: &Tensor) -> [Tensor; 2] {
 mod tests {
     use std::collections::HashMap;
 
-    use compute::{Checkpoint, Noise, Placement};
+    use compute::{Noise, Placement};
 
     use super::*;
     use crate::wan::testing::{distance, reference};

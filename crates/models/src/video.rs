@@ -5,7 +5,7 @@
 
 use anyhow::{Result, bail, ensure};
 use plane::RawTensor;
-use serde::{Deserialize, Serialize};
+pub use plane::{Consumers, FrameFormat as Format, Range};
 use tch::{Device, Kind, TchError, Tensor};
 
 use crate::wire;
@@ -13,30 +13,6 @@ use crate::wire;
 pub(crate) const COLOURS: i64 = 3;
 /// From `[batch, colours, frames, height, width]` to `[batch, frames, height, width, colours]`.
 const COLOURS_LAST: [i64; 5] = [0, 2, 3, 4, 1];
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Range {
-    /// -1 to 1
-    Signed,
-    /// 0 to 1
-    Unit,
-}
-
-/// What still needs the frames as floats.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Consumers {
-    pub interpolation: bool,
-    pub float_output: bool,
-}
-
-/// What travels beside the tensor. The encoding fixes the layout, so no invalid pair of them can be written.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Format {
-    /// `[batch, frames, height, width, 3]`, from 0 to 255.
-    Uint8,
-    /// f32 `[batch, 3, frames, height, width]`.
-    Float { range: Range, pending: Consumers },
-}
 
 /// Why frames were not reduced to uint8.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -3,6 +3,8 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::{FrameFormat, Notice, Snapshot};
+
 /// The credit that a chunk costs on top of its content, so that a window also bounds the number of chunks.
 pub const CHUNK_OVERHEAD: u64 = 64;
 
@@ -25,6 +27,12 @@ pub enum Payload<T = RawTensor> {
     Frames { frames: T, pause_ms: u32, closes: bool },
     /// Mono f32 audio.
     Samples { samples: T, rate: u32 },
+    /// The next frames of a clip.
+    Video { frames: T, format: FrameFormat },
+    /// For the journal. It goes to the gateway alone, and moves no offset.
+    Snapshot(Snapshot<T>),
+    /// It goes to the gateway alone, and moves no offset.
+    Notice(Notice),
     /// Part of an encoded file.
     Bytes(T),
     /// The last chunk of every stream that did not fail. It needs no credit.
@@ -58,8 +66,10 @@ impl<T> Payload<T> {
             Self::Frames { frames: tensor, .. }
             | Self::Samples { samples: tensor, .. }
             | Self::Bytes(tensor)
+            | Self::Video { frames: tensor, .. }
+            | Self::Snapshot(Snapshot { state: tensor, .. })
             | Self::Conditioning { tensor, .. } => Some(tensor),
-            Self::Token { .. } | Self::End(_) => None,
+            Self::Token { .. } | Self::Notice(_) | Self::End(_) => None,
         }
     }
 
@@ -69,9 +79,23 @@ impl<T> Payload<T> {
             Self::Conditioning { name, tensor } => Payload::Conditioning { name, tensor: convert(tensor)? },
             Self::Frames { frames, pause_ms, closes } => Payload::Frames { frames: convert(frames)?, pause_ms, closes },
             Self::Samples { samples, rate } => Payload::Samples { samples: convert(samples)?, rate },
+            Self::Video { frames, format } => Payload::Video { frames: convert(frames)?, format },
+            Self::Snapshot(Snapshot { step_index, state }) => {
+                Payload::Snapshot(Snapshot { step_index, state: convert(state)? })
+            }
+            Self::Notice(notice) => Payload::Notice(notice),
             Self::Bytes(bytes) => Payload::Bytes(convert(bytes)?),
             Self::End(ending) => Payload::End(ending),
         })
+    }
+
+    /// Whether the gateway gets it, or else whether a worker does.
+    pub(crate) fn is_for(&self, gateway: bool) -> bool {
+        match self {
+            Self::Conditioning { .. } => !gateway,
+            Self::Snapshot(_) | Self::Notice(_) => gateway,
+            _ => true,
+        }
     }
 
     pub fn is_end(&self) -> bool {
@@ -93,7 +117,7 @@ impl<T: Measured> Payload<T> {
     pub fn units(&self) -> u64 {
         match self {
             Self::Token { .. } => 1,
-            Self::Conditioning { .. } => 0,
+            Self::Conditioning { .. } | Self::Snapshot(_) => 0,
             _ => self.tensor().map_or(0, T::rows),
         }
     }

@@ -22,6 +22,8 @@ pub trait Work {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     Input,
+    /// It can take no input and no step. Whoever ends the wait sees to it that the device thread looks again.
+    Wait,
     /// The next step can run, and its outputs cost at most this much.
     Credit(u64),
 }

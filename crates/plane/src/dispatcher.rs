@@ -9,7 +9,9 @@ use anyhow::{Context, bail};
 use crate::inlet::Inlet;
 use crate::message::{Body, Destination, LegIndex, Source};
 use crate::replicas::{self, Replica, Replicas};
-use crate::{Chunk, Fault, FaultKind, Job, LinkEvent, LinkId, Links, Message, Node, Payload, RequestId, Trace};
+use crate::{
+    Chunk, ClipFile, Fault, FaultKind, Job, LinkEvent, LinkId, Links, Message, Node, Notice, Payload, RequestId, Trace,
+};
 
 /// A request that loses two replicas may be what kills them.
 const MAX_LOSSES: u8 = 1;
@@ -184,7 +186,7 @@ impl Dispatcher {
         let culprits = session.legs.iter().zip(&session.bookings).filter(|(leg, _)| leg.stage == *stage);
         session.avoid.extend(culprits.map(|(_, booking)| booking.replica));
         session.losses += u8::from(session.bookings.iter().all(|booking| booking.granted));
-        let may_retry = session.losses <= MAX_LOSSES;
+        let may_retry = session.losses <= MAX_LOSSES && !session.has_begun_a_whole_file();
         self.unbook(ticket);
         if !may_retry || self.book(ticket).is_err() {
             self.fail(ticket, fault);
@@ -192,7 +194,12 @@ impl Dispatcher {
     }
 
     fn start(&mut self, ticket: Ticket) {
-        let session = &self.sessions[&ticket];
+        let Some(session) = self.sessions.get_mut(&ticket) else { return };
+        // A clip may have no other news for minutes.
+        if let Some(leg) = session.legs.iter().position(|leg| leg.job.clip.is_some()) {
+            session.queue(self.links.now(), leg, Payload::Notice(Notice::Admitted));
+            self.readable.insert(ticket);
+        }
         // Last stage first, so that each is ready when its input comes.
         for (index, leg) in session.legs.iter().enumerate().rev() {
             let from = index as LegIndex;
@@ -263,6 +270,14 @@ impl Session {
         let progress = &mut self.progress[leg];
         let (known, end) = (progress.offset.saturating_sub(chunk.offset), chunk.offset + chunk.payload.units());
         let fresh = match chunk.payload {
+            Payload::Snapshot(snapshot) => {
+                self.legs[leg].job.snapshot = Some(snapshot);
+                return Ok(());
+            }
+            Payload::Notice(_) => {
+                self.queue(links.now(), leg, chunk.payload);
+                return Ok(());
+            }
             Payload::End(_) if end < progress.offset => bail!("the resumed output is shorter than the first"),
             Payload::End(_) if progress.ended => return Ok(()),
             Payload::End(_) => chunk.payload,
@@ -275,11 +290,24 @@ impl Session {
             _ => bail!("a client takes only text and encoded files"),
         };
         *progress = Progress { offset: end, ended: fresh.is_end() };
-        if self.inbox.is_empty() {
-            self.unread_since = links.now();
-        }
-        self.inbox.push((leg, fresh));
+        self.queue(links.now(), leg, fresh);
         Ok(())
+    }
+
+    fn queue(&mut self, now: Instant, leg: usize, payload: Payload) {
+        if self.inbox.is_empty() {
+            self.unread_since = now;
+        }
+        self.inbox.push((leg, payload));
+    }
+
+    /// Whether part of a compressed picture has come. One pixel's difference in another attempt would change all its
+    /// bytes, so the two could not be joined.
+    fn has_begun_a_whole_file(&self) -> bool {
+        let files = self.legs.iter().zip(&self.progress).filter(|(_, so_far)| so_far.offset > 0);
+        files
+            .filter_map(|(leg, _)| leg.job.clip.as_ref())
+            .any(|clip| !matches!(clip.file, ClipFile::Npy | ClipFile::NpyF32))
     }
 }
 

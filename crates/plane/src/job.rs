@@ -2,15 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Media, RawTensor, Turn};
+use crate::{Clip, Fault, Media, RawTensor, Snapshot, Turn};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub input: Input,
     pub sampling: Sampling,
     pub speech: Option<Speech>,
+    pub clip: Option<Clip>,
     /// The tokens that an earlier attempt produced. The stage gives them again, and goes on from there.
     pub journal: Vec<u32>,
+    /// The latest that an earlier attempt sent. The stage goes on from its step.
+    pub snapshot: Option<Snapshot>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

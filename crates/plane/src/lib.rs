@@ -4,6 +4,7 @@
 //! that take the time as an argument, so a test can stall or kill any part of a pipeline without sleeping.
 
 mod chunk;
+mod clip;
 mod conversation;
 mod desk;
 mod dispatcher;
@@ -15,11 +16,13 @@ mod links;
 mod message;
 mod network;
 mod replicas;
+mod size;
 mod sockets;
 mod station;
 mod wire;
 
 pub use chunk::{CHUNK_OVERHEAD, Chunk, Dtype, Ending, Finish, Measured, Payload, RawTensor};
+pub use clip::{Clip, ClipFile, ClipOptions, ClipProfile, Consumers, FrameFormat, Notice, Range, Snapshot};
 pub use conversation::{Content, Media, Part, Picture, Turn};
 pub use desk::{Desk, Need, Order, Orders, Report, Work};
 pub use dispatcher::{Dispatcher, Itinerary, Leg, Ticket};
@@ -29,6 +32,7 @@ pub use links::{Effect, LinkEvent, LinkId, Links, Node, PEER_TIMEOUT, TICK};
 pub use message::{Hello, Load, Message, Profile, RequestId, Trace};
 pub use network::Network;
 pub use replicas::Replica;
+pub use size::{Adjustment, Size, SizeRules};
 pub use sockets::Sockets;
 pub use station::{Intake, Station};
-pub use wire::{Packet, VERSION};
+pub use wire::{MAX_TENSOR_BYTES, Packet, VERSION};

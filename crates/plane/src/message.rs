@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Chunk, Fault, Input, Job, RawTensor};
+use crate::{Chunk, ClipProfile, Fault, Input, Job, RawTensor};
 
 /// One attempt at a client's request. A resumed request is a new attempt, so late messages of the old one miss it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -88,6 +88,8 @@ pub struct Hello {
     pub address: String,
     pub capacity: u32,
     pub profile: Profile,
+    /// A diffusion stage has one.
+    pub clips: Option<ClipProfile>,
 }
 
 /// What the plane and the gateway know of a stage's model.
@@ -117,17 +119,20 @@ impl Message {
 
     /// The tensors that travel beside this message's header.
     pub(crate) fn tensors_mut(&mut self) -> &mut [RawTensor] {
-        use crate::Payload::{Bytes, Conditioning, Frames, Samples};
+        use crate::Payload::{Bytes, Conditioning, Frames, Samples, Snapshot, Video};
         match self {
             Self::Request { body: Body::Data { chunk, .. }, .. } => match &mut chunk.payload {
                 Frames { frames: tensor, .. }
                 | Samples { samples: tensor, .. }
                 | Bytes(tensor)
+                | Video { frames: tensor, .. }
+                | Snapshot(crate::Snapshot { state: tensor, .. })
                 | Conditioning { tensor, .. } => std::slice::from_mut(tensor),
                 _ => &mut [],
             },
-            Self::Request { body: Body::Reserve { job, .. }, .. } => match &mut job.input {
-                Input::Media { tracks, .. } => tracks,
+            Self::Request { body: Body::Reserve { job, .. }, .. } => match &mut **job {
+                Job { input: Input::Media { tracks, .. }, .. } => tracks,
+                Job { snapshot: Some(snapshot), .. } => std::slice::from_mut(&mut snapshot.state),
                 _ => &mut [],
             },
             _ => &mut [],

@@ -8,7 +8,7 @@ use anyhow::Context;
 use crate::inlet::Inlet;
 use crate::message::{Body, Destination, LegIndex, Source};
 use crate::{
-    Chunk, Fault, FaultKind, Hello, Job, LinkEvent, LinkId, Links, Load, Message, Node, Order, Orders, Payload, Report,
+    Chunk, Fault, FaultKind, Hello, Job, LinkEvent, LinkId, Links, Load, Message, Node, Order, Orders, Report,
     RequestId, Trace,
 };
 
@@ -136,9 +136,10 @@ impl<W> Station<W> {
 
     fn publish(&mut self, id: RequestId, chunk: Chunk) {
         let Some(visit) = self.visits.get_mut(&id) else { return };
-        let for_workers = matches!(chunk.payload, Payload::Conditioning { .. });
+        let mut spared = false;
         let sent = visit.outlets.iter_mut().try_for_each(|outlet| {
-            if for_workers && outlet.to.address.is_none() {
+            if !chunk.payload.is_for(outlet.to.address.is_none()) {
+                spared = true;
                 outlet.spared = (outlet.spared.0 + 1, outlet.spared.1 + chunk.payload.cost());
                 return Ok(());
             }
@@ -151,7 +152,7 @@ impl<W> Station<W> {
         } else if chunk.payload.is_end() {
             visit.phase = Phase::Delivering;
             release_producers(&mut self.links, id, visit);
-        } else if for_workers {
+        } else if spared {
             self.pass_on_credit(id);
         }
     }

@@ -1,6 +1,5 @@
 //! Fetches and decodes a request's media, on threads that serve nothing else.
 
-use std::fmt::Display;
 use std::io::Read;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -11,7 +10,6 @@ use bytes::Bytes;
 use media::decode::{self, FrameRate, Frames, MAX_FRAMES};
 use plane::{Dtype, Fault, Media, Picture, RawTensor};
 use reqwest::Url;
-use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
 use super::Fields;
@@ -49,29 +47,15 @@ pub struct VideoOptions {
     with_sound: bool,
 }
 
-fn within<T: DeserializeOwned + PartialOrd + Display>(
-    fields: &mut Fields,
-    name: &str,
-    range: RangeInclusive<T>,
-) -> Result<Option<T>, Fault> {
-    match fields.take(name)? {
-        Some(value) if !range.contains(&value) => {
-            Err(fields
-                .invalid(name, format_args!("must be between {} and {}, got {value}", range.start(), range.end())))
-        }
-        value => Ok(value),
-    }
-}
-
 impl VideoOptions {
     pub fn read(fields: &mut Fields) -> Result<Self, Fault> {
         let mut nested = fields.object("mm_processor_kwargs")?.unwrap_or_default();
-        let min_pixels = within(fields, "video_min_pixels", VIDEO_PIXELS)?;
+        let min_pixels = fields.within("video_min_pixels", VIDEO_PIXELS)?;
         let options = Self {
-            frames_per_second: within(fields, "video_fps", 0.01..=60.0)?,
-            max_frames: within(fields, "video_max_frames", 1..=MAX_FRAMES)?,
+            frames_per_second: fields.within("video_fps", 0.01..=60.0)?,
+            max_frames: fields.within("video_max_frames", 1..=MAX_FRAMES)?,
             min_pixels,
-            max_pixels: within(fields, "video_max_pixels", min_pixels.unwrap_or(1)..=*VIDEO_PIXELS.end())?,
+            max_pixels: fields.within("video_max_pixels", min_pixels.unwrap_or(1)..=*VIDEO_PIXELS.end())?,
             with_sound: fields.take("use_audio_in_video")?.or(nested.take("use_audio_in_video")?).unwrap_or(false),
         };
         nested.finish().map(|()| options)

@@ -6,12 +6,13 @@ use base64::prelude::*;
 use bytes::Bytes;
 use media::AudioFormat;
 use models::Actor;
-use plane::{Ending, Fault, Itinerary};
+use plane::{ClipFile, Ending, Fault, Itinerary};
 use serde_json::{Value, json};
 
+use super::clip::Description;
 use super::fields::MAX_BODY_BYTES;
 use super::messages::Messages;
-use super::plan::Plan;
+use super::plan::{Branch, Plan};
 use super::streaming::{event_stream, respond, server_sent_event};
 use super::{ApiError, Fields, unix_time};
 use crate::gateway::{Event, Gateway, Origin, Reply};
@@ -22,6 +23,7 @@ pub struct Request {
     pub itinerary: Itinerary,
     model: String,
     format: Option<AudioFormat>,
+    pub video: Option<Description>,
     stream: bool,
     include_usage: bool,
 }
@@ -29,21 +31,39 @@ pub struct Request {
 impl Request {
     pub async fn read(gateway: &Gateway, mut fields: Fields) -> Result<Self, ApiError> {
         let modalities: Vec<String> = fields.take("modalities")?.unwrap_or_default();
-        if let Some(other) = modalities.iter().find(|name| !matches!(name.as_str(), "text" | "audio")) {
-            Err(fields.invalid("modalities", format_args!("may hold text and audio, got {other:?}")))?;
+        if let Some(other) = modalities.iter().find(|name| !matches!(name.as_str(), "text" | "audio" | "video")) {
+            Err(fields.invalid("modalities", format_args!("may hold text, audio and video, got {other:?}")))?;
         }
-        let spoken = modalities.iter().any(|name| name == "audio");
-        let (last, param) = if spoken { (Actor::Materializer, "modalities") } else { (Actor::Thinker, "model") };
-        let mut plan = Plan::new(gateway, &mut fields, (Actor::Thinker, last), param)?;
+        let [spoken, filmed] = ["audio", "video"].map(|wanted| modalities.iter().any(|name| name == wanted));
+        let (branches, param): (&[_], _) = match (spoken, filmed) {
+            (false, false) => (&[Branch::Text], "model"),
+            (true, false) => (&[Branch::Speech], "modalities"),
+            (false, true) => (&[Branch::Pictures], "modalities"),
+            (true, true) => (&[Branch::Speech, Branch::Pictures], "modalities"),
+        };
+        let mut plan = Plan::new(gateway, &mut fields, Actor::Thinker, branches, param)?;
         let messages = Messages::read(&mut fields, plan.encoder().is_some())?;
         let format = match (spoken, fields.object("audio")?) {
             (false, None) => None,
             (false, Some(_)) => Err(fields.invalid("audio", "has no effect unless `modalities` holds audio"))?,
             (true, audio) => {
                 let mut audio = audio.unwrap_or_default();
+                if filmed {
+                    // The speech is a track of the MP4.
+                    audio.allow("format", &[json!("aac")])?;
+                }
                 let format = plan.read_speech(&mut audio, ("format", "wav")).await?;
                 plan.read_voice(&mut fields).await?;
-                audio.finish().map(|()| Some(format))?
+                audio.finish().map(|()| (!filmed).then_some(format))?
+            }
+        };
+        let video = match (filmed, fields.object("video")?) {
+            (false, None) => None,
+            (false, Some(_)) => Err(fields.invalid("video", "has no effect unless `modalities` holds video"))?,
+            (true, video) => {
+                let mut video = video.unwrap_or_default();
+                let description = plan.read_clip(&mut video, ClipFile::Mp4, spoken).await?;
+                video.finish().map(|()| Some(description))?
             }
         };
         let mut stream_options = fields.object("stream_options")?.unwrap_or_default();
@@ -58,6 +78,7 @@ impl Request {
             model: plan.model.clone(),
             itinerary: plan.chat_itinerary(turns, media),
             format,
+            video,
             stream,
             include_usage,
         })
@@ -81,13 +102,14 @@ fn allow_neutral_options(fields: &mut Fields) -> Result<(), Fault> {
 }
 
 pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
-    let takes_media = gateway.pipeline.stages.iter().any(|stage| stage.actor == Actor::Encoder);
+    let mut thinkers = gateway.pipeline.stages.iter().filter(|stage| stage.actor == Actor::Thinker);
+    let takes_media = thinkers.any(|thinker| gateway.pipeline.encoder_of(thinker).is_some());
     let limit = if takes_media { MAX_BODY_BYTES_WITH_MEDIA } else { MAX_BODY_BYTES };
-    let Request { itinerary, model, format, stream, include_usage } =
+    let Request { itinerary, model, format, video, stream, include_usage } =
         Request::read(&gateway, Fields::receive_up_to(body, limit).await?).await?;
     let reply = gateway.open(*origin, itinerary).await?;
     let mut completion =
-        Completion { id: origin.id(), created: unix_time(), model, format, include_usage, begun: false };
+        Completion { id: origin.id(), created: unix_time(), model, format, video, include_usage, begun: false };
     if stream {
         let on_fault = |error: ApiError| Ok(server_sent_event(json!({"error": error.to_json()})));
         return Ok(respond(event_stream(), reply, move |event| completion.chunk(event), on_fault));
@@ -100,6 +122,7 @@ struct Completion {
     created: u64,
     model: String,
     format: Option<AudioFormat>,
+    video: Option<Description>,
     include_usage: bool,
     begun: bool,
 }
@@ -118,11 +141,15 @@ impl Completion {
     }
 
     async fn whole(&self, mut reply: Reply) -> Result<Value, Fault> {
-        let (text, mut audio, ending) = reply.collect(|_| Ok(())).await?;
+        let (text, mut file, ending) = reply.collect(|_| Ok(())).await?;
         let mut message = json!({"role": "assistant", "content": text, "refusal": null});
         if let Some(format) = self.format {
-            format.seal(&mut audio);
-            message["audio"] = self.audio(&audio, &text);
+            format.seal(&mut file);
+            message["audio"] = self.audio(&file, &text);
+        }
+        if let Some(video) = &self.video {
+            message["video"] = video.to_json(reply.progress.prompt_cut);
+            message["video"]["data"] = BASE64_STANDARD.encode(&file).into();
         }
         let choice = json!({"index": 0, "message": message, "finish_reason": ending.finish, "logprobs": null});
         Ok(self.wrap("chat.completion", json!([choice]), Some(ending)))
@@ -135,7 +162,15 @@ impl Completion {
                 (json!({"content": text, "audio": audio("transcript", text.clone())}), None)
             }
             Event::Text(text) => (json!({"content": text}), None),
-            Event::Audio(bytes) => (json!({"audio": audio("data", BASE64_STANDARD.encode(bytes))}), None),
+            Event::Progress(progress) => {
+                let mut video = self.video.as_ref().map(|video| video.to_json(progress.prompt_cut)).unwrap_or_default();
+                video["progress"] = progress.percent.into();
+                (json!({"video": video}), None)
+            }
+            Event::File(bytes) if self.video.is_some() => {
+                (json!({"video": {"data": BASE64_STANDARD.encode(bytes)}}), None)
+            }
+            Event::File(bytes) => (json!({"audio": audio("data", BASE64_STANDARD.encode(bytes))}), None),
             Event::Done(ending) if self.format.is_some() => {
                 (json!({"audio": {"expires_at": self.created}}), Some(ending))
             }

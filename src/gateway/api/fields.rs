@@ -1,13 +1,17 @@
 //! Reads a JSON object field by field. Whatever is left at the end is refused, so no option is ignored silently.
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use actix_multipart::{Multipart, MultipartError};
 use actix_web::http::StatusCode;
-use actix_web::web;
+use actix_web::{HttpMessage, HttpRequest, web};
+use bytes::Bytes;
+use futures_util::{TryStreamExt, stream};
 use plane::Fault;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::ApiError;
 
@@ -21,34 +25,62 @@ pub struct Fields {
     values: Map<String, Value>,
 }
 
+fn unreadable(problem: &dyn Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not JSON: {problem}"))
+}
+
+async fn read_body(body: web::Payload, limit: usize) -> Result<Bytes, ApiError> {
+    let (late, large) = (
+        format!("the body took over {BODY_TIMEOUT:?} to come"),
+        format!("the body is over the limit of {limit} bytes"),
+    );
+    tokio::time::timeout(BODY_TIMEOUT, body.to_bytes_limited(limit))
+        .await
+        .map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", late))?
+        .map_err(|_| ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", large))?
+        .map_err(|error| unreadable(&error))
+}
+
 impl Fields {
     pub async fn receive(body: web::Payload) -> Result<Self, ApiError> {
         Self::receive_up_to(body, MAX_BODY_BYTES).await
     }
 
     pub async fn receive_up_to(body: web::Payload, limit: usize) -> Result<Self, ApiError> {
-        let unreadable = |problem: &dyn Display| {
-            ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not JSON: {problem}"))
-        };
-        let bytes = tokio::time::timeout(BODY_TIMEOUT, body.to_bytes_limited(limit))
-            .await
-            .map_err(|_| {
-                ApiError::new(
-                    StatusCode::REQUEST_TIMEOUT,
-                    "body_timeout",
-                    format!("the body took over {BODY_TIMEOUT:?} to come"),
-                )
-            })?
-            .map_err(|_| {
-                ApiError::new(
-                    StatusCode::PAYLOAD_TOO_LARGE,
-                    "body_too_large",
-                    format!("the body is over the limit of {limit} bytes"),
-                )
-            })?
-            .map_err(|error| unreadable(&error))?;
+        let bytes = read_body(body, limit).await?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         Ok(Self::new(serde_json::from_slice(text).map_err(|error| unreadable(&error))?)?)
+    }
+
+    /// Takes a multipart form too. Its values are read as JSON, except those of the `texts`.
+    pub async fn receive_form(request: &HttpRequest, body: web::Payload, texts: &[&str]) -> Result<Self, ApiError> {
+        if !request.content_type().eq_ignore_ascii_case("multipart/form-data") {
+            return Self::receive(body).await;
+        }
+        let broken = |error: MultipartError| {
+            ApiError::new(StatusCode::BAD_REQUEST, "invalid_form", format!("the body is not a multipart form: {error}"))
+        };
+        let bytes = read_body(body, MAX_BODY_BYTES).await?;
+        let (mut form, mut values) = (Multipart::new(request.headers(), stream::iter([Ok(bytes)])), Map::new());
+        while let Some(field) = form.try_next().await.map_err(broken)? {
+            let name = field.name().unwrap_or_default().to_owned();
+            let bytes = field.try_collect::<Vec<_>>().await.map_err(broken)?.concat();
+            let text =
+                String::from_utf8(bytes).map_err(|_| Fault::invalid(&name, "is not text; no file is supported"))?;
+            let value: Value =
+                serde_json::from_str(&text).ok().filter(|_| !texts.contains(&name.as_str())).unwrap_or(text.into());
+            // OpenAI's clients send a list as `name[]`, once for each item.
+            match name.strip_suffix("[]") {
+                Some(name) => values
+                    .entry(name)
+                    .or_insert(json!([]))
+                    .as_array_mut()
+                    .into_iter()
+                    .for_each(|list| list.push(value.clone())),
+                None => drop(values.insert(name, value)),
+            }
+        }
+        Ok(Self::new(values.into())?)
     }
 
     pub fn new(body: Value) -> Result<Self, Fault> {
@@ -74,6 +106,20 @@ impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Fault> {
         let parsed = self.values.swap_remove(name).map(serde_json::from_value).transpose();
         parsed.map_err(|error| self.invalid(name, format_args!("is wrong: {error}")))
+    }
+
+    pub fn within<T: DeserializeOwned + PartialOrd + Display>(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<T>,
+    ) -> Result<Option<T>, Fault> {
+        match self.take(name)? {
+            Some(value) if !range.contains(&value) => {
+                Err(self
+                    .invalid(name, format_args!("must be between {} and {}, got {value}", range.start(), range.end())))
+            }
+            value => Ok(value),
+        }
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Fault> {

@@ -2,17 +2,20 @@
 
 mod attachments;
 pub mod chat;
+mod clip;
 mod error;
 mod fields;
+pub mod images;
 mod messages;
 pub mod operations;
 mod plan;
 pub mod speech;
 mod streaming;
+pub mod videos;
 
 pub use error::ApiError;
 pub use fields::Fields;
 
-fn unix_time() -> u64 {
+pub(super) fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }

@@ -3,7 +3,7 @@
 use actix_web::http::StatusCode;
 use media::AudioFormat;
 use models::Actor;
-use plane::{Fault, Input, Itinerary, Job, Leg, Sampling, Speech, Turn};
+use plane::{Clip, ClipProfile, Fault, Input, Itinerary, Job, Leg, Sampling, Speech, Turn};
 use serde_json::{Value, json};
 
 use super::{ApiError, Fields};
@@ -17,12 +17,33 @@ pub const STOCK_VOICES: [&str; 14] = [
     "verse",
 ];
 
+/// What a request wants made.
+#[derive(Clone, Copy)]
+pub enum Branch {
+    Text,
+    Speech,
+    Pictures,
+}
+
+impl Branch {
+    /// The actor that makes it, and the one at which it ends.
+    fn actors(self) -> (Actor, Actor) {
+        match self {
+            Self::Text => (Actor::Thinker, Actor::Thinker),
+            Self::Speech => (Actor::Talker, Actor::Materializer),
+            Self::Pictures => (Actor::Diffusion, Actor::Materializer),
+        }
+    }
+}
+
 pub struct Plan<'a> {
     gateway: &'a Gateway,
     pub model: String,
+    /// Each stage comes after those that feed it.
     route: Vec<&'a Stage>,
     options: Vec<Sampling>,
     speech: Option<Speech>,
+    pub clip: Option<Clip>,
 }
 
 /// Whether `model` means the pipeline as a whole.
@@ -43,12 +64,13 @@ pub fn unknown_model(pipeline: &Pipeline, model: &str) -> ApiError {
 }
 
 impl<'a> Plan<'a> {
-    /// Takes the first route between two actors, or the first through the stage that `model` names.
-    /// `param` is the field to blame if the pipeline has none.
+    /// Takes for each branch the first route from the actor `first`, or the first through the stage that `model` names.
+    /// The routes part at one stage and join at one. `param` is the field to blame if the pipeline has none.
     pub fn new(
         gateway: &'a Gateway,
         fields: &mut Fields,
-        (first, last): (Actor, Actor),
+        first: Actor,
+        branches: &[Branch],
         param: &str,
     ) -> Result<Self, ApiError> {
         let pipeline = &gateway.pipeline;
@@ -56,23 +78,28 @@ impl<'a> Plan<'a> {
         if !names_pipeline(pipeline, &model) && !pipeline.stages.iter().any(|stage| names_stage(stage, &model)) {
             return Err(unknown_model(pipeline, &model));
         }
-        let routes = pipeline.routes(first, last);
-        let route = routes
-            .into_iter()
-            .min_by_key(|route| !route.iter().any(|stage| names_stage(stage, &model)))
-            .ok_or_else(|| {
-                Fault::invalid(
-                    param,
-                    format_args!(
-                        "needs a route from a {first} to a {last}, and this pipeline has only {}",
-                        pipeline.config.stage_names()
-                    ),
-                )
-            })?;
+        let mut chosen: Vec<Vec<&Stage>> = Vec::new();
+        for (maker, last) in branches.iter().map(|branch| branch.actors()) {
+            let ends = |route: &[&'a Stage]| [route[0], route[route.len() - 1]].map(|stage| &stage.name);
+            let fits = |route: &Vec<&'a Stage>| {
+                route.iter().any(|stage| stage.actor == maker)
+                    && route[1..].iter().all(|stage| stage.actor != Actor::Thinker)
+                    && chosen.iter().all(|other| ends(other) == ends(route))
+            };
+            let routes = pipeline.routes(first, last).into_iter().filter(fits);
+            let route = routes.min_by_key(|route| !route.iter().any(|stage| names_stage(stage, &model)));
+            chosen.push(route.ok_or_else(|| {
+                let stages = pipeline.config.stage_names();
+                let problem = format!("needs a route from a {first} to a {last}, with a {maker} stage, and this pipeline has only {stages}");
+                Fault::invalid(param, problem)
+            })?);
+        }
+        let is_chosen = |stage: &&Stage| chosen.iter().flatten().any(|other| other.name == stage.name);
+        let route: Vec<_> = pipeline.stages.iter().filter(is_chosen).collect();
         fields.skip(&["user", "metadata", "request_id", "safety_identifier", "prompt_cache_key"]);
         let mut options = vec![Sampling::default(); route.len()];
         options[0] = sampling(fields)?;
-        let mut plan = Self { gateway, model, route, options, speech: None };
+        let mut plan = Self { gateway, model, route, options, speech: None, clip: None };
         plan.read_stage_options(fields)?;
         Ok(plan)
     }
@@ -151,6 +178,14 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
+    /// What the route's diffusion stage can make.
+    pub async fn clip_profile(&self) -> Result<ClipProfile, Fault> {
+        let stage = self.route.iter().find(|stage| stage.actor == Actor::Diffusion).map_or("", |stage| &stage.name);
+        let mut hellos = self.gateway.replicas().await.into_iter().map(|replica| replica.hello);
+        let profile = hellos.find(|hello| hello.stage == stage).and_then(|hello| hello.clips);
+        profile.ok_or_else(|| Fault::unavailable(stage, "has no ready replica"))
+    }
+
     pub fn encoder(&self) -> Option<&'a Stage> {
         self.gateway.pipeline.encoder_of(self.route[0])
     }
@@ -167,22 +202,23 @@ impl<'a> Plan<'a> {
         legs
     }
 
-    /// The client hears from the last stage, and reads what a thinker writes.
+    /// The client hears from the last stage, reads what a thinker writes, and has news of a clip.
     pub fn itinerary(self, input: Input) -> Itinerary {
-        let (mut input, count) = (Some(input), self.route.len());
+        let (mut input, count, pipeline) = (Some(input), self.route.len(), &self.gateway.pipeline);
         let fresh = Sampling { seed: Some(rand::random()), ..Sampling::default() };
-        let leg = |(index, (stage, options)): (usize, (&Stage, Sampling))| Leg {
+        let leg = |(index, (stage, options)): (usize, (&&Stage, Sampling))| Leg {
             stage: stage.name.clone(),
             job: Job {
                 input: input.take().unwrap_or_default(),
                 sampling: options.or(&stage.settings.sampling).or(&fresh),
                 speech: self.speech.clone(),
-                journal: Vec::new(),
+                clip: self.clip.clone().filter(|_| stage.actor != Actor::Thinker),
+                ..Job::default()
             },
-            feeds: (index + 1..count).take(1).collect(),
-            to_client: index + 1 == count || stage.actor == Actor::Thinker,
+            feeds: (index + 1..count).filter(|&next| pipeline.has_edge(stage, self.route[next])).collect(),
+            to_client: index + 1 == count || matches!(stage.actor, Actor::Thinker | Actor::Encoder | Actor::Diffusion),
         };
-        self.route.into_iter().zip(self.options).enumerate().map(leg).collect()
+        self.route.iter().zip(self.options).enumerate().map(leg).collect()
     }
 }
 

@@ -3,14 +3,13 @@
 use actix_web::HttpResponse;
 use actix_web::web::{Data, Payload, ReqData};
 use base64::prelude::*;
-use bytes::Bytes;
 use media::AudioFormat;
 use models::Actor;
 use plane::{Input, Itinerary};
 use serde_json::{Value, json};
 
-use super::plan::Plan;
-use super::streaming::{event_stream, respond, server_sent_event};
+use super::plan::{Branch, Plan};
+use super::streaming::{event_stream, file_bytes, respond, server_sent_event};
 use super::{ApiError, Fields};
 use crate::gateway::{Event, Gateway, Origin};
 
@@ -24,7 +23,7 @@ pub struct Request {
 
 impl Request {
     pub async fn read(gateway: &Gateway, mut fields: Fields) -> Result<Self, ApiError> {
-        let mut plan = Plan::new(gateway, &mut fields, (Actor::Talker, Actor::Materializer), "model")?;
+        let mut plan = Plan::new(gateway, &mut fields, Actor::Talker, &[Branch::Speech], "model")?;
         let input: String = fields.require("input")?;
         match input.chars().count() {
             _ if input.trim().is_empty() => Err(fields.invalid("input", "must not be blank"))?,
@@ -62,13 +61,13 @@ pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Paylo
     }
     let mut response = HttpResponse::Ok();
     response.content_type(format.content_type());
-    Ok(respond(response, reply, |event| if let Event::Audio(bytes) = event { bytes } else { Bytes::new() }, Err))
+    Ok(respond(response, reply, file_bytes, Err))
 }
 
 fn to_json(event: Event) -> Option<Value> {
     match event {
-        Event::Text(_) => None,
-        Event::Audio(bytes) => Some(json!({"type": "speech.audio.delta", "audio": BASE64_STANDARD.encode(bytes)})),
+        Event::Text(_) | Event::Progress(_) => None,
+        Event::File(bytes) => Some(json!({"type": "speech.audio.delta", "audio": BASE64_STANDARD.encode(bytes)})),
         Event::Done(ending) => {
             let (input, output) = (ending.input_tokens, ending.output_tokens);
             let usage = json!({"input_tokens": input, "output_tokens": output, "total_tokens": input + output});

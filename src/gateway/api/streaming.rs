@@ -20,6 +20,10 @@ pub fn event_stream() -> HttpResponseBuilder {
     response
 }
 
+pub fn file_bytes(event: Event) -> Bytes {
+    if let Event::File(bytes) = event { bytes } else { Bytes::new() }
+}
+
 /// `on_fault` gives the body's last bytes, or an error that breaks the transfer. Either way the end is not clean.
 pub fn respond(
     mut response: HttpResponseBuilder,

@@ -9,6 +9,7 @@ mod plan;
 mod prompt;
 mod size;
 mod solver;
+mod stages;
 mod transformer;
 mod umt5;
 mod vae;
@@ -20,9 +21,10 @@ use compute::{Checkpoint, Weights};
 
 pub use config::Config;
 pub use denoiser::{Denoiser, Denoising};
-pub use plan::{Options, Plan};
+pub use plan::Plan;
+pub use plane::{ClipOptions as Options, Size};
 pub use prompt::{Prompt, Prompter};
-pub use size::{Adjustment, Size, SizeRules};
+pub use stages::{DecoderStage, DiffusionStage, EncoderStage};
 pub use umt5::TextEncoder;
 pub use vae::{Decoding, Vae};
 

@@ -2,34 +2,17 @@
 
 use std::ops::RangeInclusive;
 
-use plane::Fault;
-use serde::{Deserialize, Serialize};
+use plane::{Adjustment, Fault, Size};
 
 use super::config::PATCH;
 use super::solver::{Schedule, TRAINING_STEPS};
-use super::{Adjustment, Config, Size};
+use super::{Config, Options};
 
 /// The defaults are those of diffusers.
 const DEFAULT_SIZE: Size = Size { width: 832, height: 480, frames: 81 };
 const DEFAULT_STEPS: u32 = 50;
 const DEFAULT_GUIDANCE: f64 = 5.0;
 const MAX_STEPS: usize = 1000;
-
-/// The fields of a request that shape its latents, apart from the prompts.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Options {
-    pub width: Option<u32>,
-    pub height: Option<u32>,
-    pub num_frames: Option<u32>,
-    pub num_inference_steps: Option<u32>,
-    pub sigmas: Option<Vec<f64>>,
-    pub timesteps: Option<Vec<f64>>,
-    pub flow_shift: Option<f64>,
-    pub guidance_scale: Option<f64>,
-    pub guidance_scale_2: Option<f64>,
-    pub boundary_ratio: Option<f64>,
-    pub seed: u64,
-}
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -83,14 +66,12 @@ fn within(param: &str, value: Option<f64>, range: RangeInclusive<f64>) -> Result
 }
 
 impl Config {
+    pub fn default_size(&self) -> Size {
+        self.size_rules().nearest(DEFAULT_SIZE)
+    }
+
     pub fn plan(&self, options: &Options) -> Result<Plan, Fault> {
-        let rules = self.size_rules();
-        let default = rules.nearest(DEFAULT_SIZE);
-        let (size, adjustments) = rules.fit(Size {
-            width: options.width.unwrap_or(default.width),
-            height: options.height.unwrap_or(default.height),
-            frames: options.num_frames.unwrap_or(default.frames),
-        })?;
+        let (size, adjustments) = self.size_rules().fit(options.size_or(self.default_size()))?;
         let first = within("guidance_scale", options.guidance_scale, 0.0..=100.0)?.unwrap_or(DEFAULT_GUIDANCE);
         let second = within("guidance_scale_2", options.guidance_scale_2, 0.0..=100.0)?;
         let ratio = within("boundary_ratio", options.boundary_ratio, 0.0..=1.0)?;
