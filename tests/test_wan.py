@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import http.client
 import io
 import json
 import os
@@ -262,6 +263,23 @@ def test_a_request_whose_replica_dies_goes_on_from_a_recent_step_to_the_same_fra
         # The count can lag the steps that are sent, and the snapshot those that are done.
         assert 0 < server.metric(STEPS, replica=other["replica"]) <= 600 - done + 10
         assert np.array_equal(resumed, frames(server, **long))
+
+
+def test_a_materializer_lost_in_mid_file_lets_an_array_go_on_and_breaks_an_mp4(model):
+    def read_with_a_loss(request):
+        wait_for(lambda: len(server.stages("materializer")) == 2)
+        # The file is more than the socket and the window hold, so it is unfinished until it is read.
+        with server.open(SYNC, request) as response:
+            [busy] = wait_for(lambda: [row for row in server.stages("materializer") if row["running"]])
+            os.kill(busy["pid"], signal.SIGKILL)
+            wait_for(lambda: busy["pid"] not in [row["pid"] for row in server.stages()])
+            return response.read()
+
+    array = CLIP | {"size": "128x128", "response_format": "npy_f32"}
+    with serve(model, "materializer.replicas=2") as server:
+        assert read_with_a_loss(array) == server.fetch(SYNC, array)
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            read_with_a_loss(CLIP | {"size": "384x384", "num_frames": 17, "num_inference_steps": 1, "fps": 1})
 
 
 def test_a_failing_ffmpeg_fails_its_job_alone(model, tmp_path):

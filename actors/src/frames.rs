@@ -132,3 +132,61 @@ impl<M: VideoDecoder> Streaming for FrameStream<M> {
         states.iter_mut().map(|reel| self.advance(reel)).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use models::video::{Range, Unprepared};
+    use plane::{Clip, Job};
+    use tch::{Tensor, kind::FLOAT_CPU};
+
+    use super::*;
+
+    /// There is memory for one clip at a time.
+    struct Blank;
+
+    impl VideoDecoder for Blank {
+        type Decoding = ();
+
+        fn spare_memory(&self) -> Result<u64> {
+            Ok(3)
+        }
+
+        fn memory_estimate(&self) -> Box<dyn Fn(Size) -> u64 + Send> {
+            Box::new(|_| 2)
+        }
+
+        fn step_frames(&self) -> u32 {
+            1
+        }
+
+        fn warm_up(&self) -> Result<()> {
+            Ok(())
+        }
+
+        fn begin(&self, _: Size, _: &RawTensor) -> Result<()> {
+            Ok(())
+        }
+
+        fn step(&self, (): &mut ()) -> Result<Unprepared> {
+            Unprepared::new(Tensor::zeros([1, 3, 1, 2, 2], FLOAT_CPU), Range::Unit)
+        }
+
+        fn is_done((): &()) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn a_clip_waits_for_the_memory_that_another_holds() {
+        let stream = FrameStream::new(Blank, &Options::new()).unwrap();
+        let [mut first, second] = [(); 2].map(|()| {
+            let mut reel = stream.intake()(Job { clip: Some(Clip::default()), ..Job::default() }).unwrap();
+            reel.feed(Payload::Conditioning { name: String::new(), tensor: bytes::Bytes::new().into() }).unwrap();
+            reel
+        });
+        stream.advance(&mut first).unwrap();
+        assert!(matches!((first.need(), second.need()), (Need::Credit(_), Need::Wait)));
+        drop(first);
+        assert!(matches!(second.need(), Need::Credit(_)));
+    }
+}

@@ -99,3 +99,6 @@ impl<M: Diffusion> Runner for Stepper<M> {
         outcomes
     }
 }
+
+#[cfg(test)]
+mod tests;

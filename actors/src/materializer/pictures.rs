@@ -36,7 +36,7 @@ impl Pictures {
         let is_first = self.frames == 0;
         self.frames += pixels.shape[1];
         let array = |element| {
-            let header = is_first.then(|| npy::header(element, [frames, height, width, 3])).unwrap_or_default();
+            let header = if is_first { npy::header(element, [frames, height, width, 3]) } else { Vec::new() };
             Ok([&header[..], &pixels.data].concat())
         };
         let still = |format: ImageFormat| format.encode(width, height, &pixels.data);

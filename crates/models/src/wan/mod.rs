@@ -2,6 +2,7 @@
 //!
 //! [`Config::plan`] validates a request. [`Prompter`] and [`TextEncoder`] turn its prompts into embeddings,
 //! [`Denoiser`] turns those into latents a step at a time, and [`Vae`] turns latents into frames as a stream.
+//! `stages` puts each behind the traits that the actors run.
 
 mod config;
 mod denoiser;
