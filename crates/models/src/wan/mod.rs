@@ -2,6 +2,7 @@
 //!
 //! [`Config::plan`] validates a request. [`Prompter`] and [`TextEncoder`] turn its prompts into embeddings,
 //! [`Denoiser`] turns those into latents a step at a time, and [`Vae`] turns latents into frames as a stream.
+//! `stages` puts each behind the traits that the actors run.
 
 mod config;
 mod denoiser;
@@ -9,6 +10,7 @@ mod plan;
 mod prompt;
 mod size;
 mod solver;
+mod stages;
 mod transformer;
 mod umt5;
 mod vae;
@@ -20,9 +22,10 @@ use compute::{Checkpoint, Weights};
 
 pub use config::Config;
 pub use denoiser::{Denoiser, Denoising};
-pub use plan::{Options, Plan};
+pub use plan::Plan;
+pub use plane::{ClipOptions as Options, Size};
 pub use prompt::{Prompt, Prompter};
-pub use size::{Adjustment, Size, SizeRules};
+pub use stages::{DecoderStage, DiffusionStage, EncoderStage};
 pub use umt5::TextEncoder;
 pub use vae::{Decoding, Vae};
 
