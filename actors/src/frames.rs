@@ -80,7 +80,8 @@ impl<M: VideoDecoder> FrameStream<M> {
             self.free.fetch_sub(reel.bytes, Relaxed);
         }
         let decoding = reel.decoding.as_mut().context("the decoder got no latents")?;
-        let (video, reason) = self.model.step(decoding)?.prepare(self.reduces, reel.pending, || ())?;
+        let (video, reason) =
+            self.model.step(decoding)?.prepare(self.reduces, reel.pending, compute::release_cached_memory)?;
         if let Some(reason) = reason {
             counter!("omnistage_video_float_chunks_total", "reason" => reason.label()).increment(1);
         }

@@ -89,6 +89,9 @@ impl Hosting<'_> {
     fn load(self) -> Result<()> {
         let placement = self.stage.model.as_ref().map_or(Placement::CPU, |(_, spec)| spec.placement);
         placement.claim_thread(self.worker.settings.threads)?;
+        if placement.device.is_cuda() {
+            compute::verify_kernels(placement)?;
+        }
         match &self.stage.model {
             Some((family, spec)) if self.stage.actor != Actor::Materializer => {
                 family.load(self.stage.actor, spec, &self.stage.options, self)

@@ -28,6 +28,7 @@ pub use cache::{BLOCK, KvCache, Layout, Span};
 pub use checks::{Finding, check_kernels, verify_kernels};
 pub use conv::{Conv, Fused, Linear};
 pub use cpu::Noise;
+pub use cuda::release_cached_memory;
 pub use experts::{Experts, Routing};
 pub use graphs::{Graphs, Inputs};
 pub use history::History;

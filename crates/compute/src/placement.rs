@@ -41,11 +41,6 @@ impl Placement {
         }
     }
 
-    /// After running out of memory, frees what the device's allocator keeps for later.
-    pub fn release_cached_memory(self) -> Result<()> {
-        if self.device.is_cuda() { cuda::release_cached_memory() } else { Ok(()) }
-    }
-
     /// The type of activations.
     pub fn kind(self) -> Kind {
         if self.bf16 && self.device.is_cuda() { Kind::BFloat16 } else { Kind::Float }

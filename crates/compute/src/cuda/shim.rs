@@ -55,10 +55,13 @@ pub fn claim_stream(device: usize) -> Result<()> {
     unsafe { call(c"claim_stream", device as c_int) }
 }
 
-/// Hands the allocator's spare blocks back to the driver.
-pub fn release_cached_memory() -> Result<()> {
-    // SAFETY: it takes one int, which it ignores.
-    unsafe { call(c"release_cached_memory", 0 as c_int) }
+/// Hands the CUDA allocator's spare blocks back to the driver, in a process that uses CUDA.
+pub fn release_cached_memory() {
+    if LazyLock::get(&SHIM).is_some() {
+        // If it fails, so will the allocation that it was to make room for.
+        // SAFETY: it takes one int, which it ignores.
+        let _ = unsafe { call(c"release_cached_memory", 0 as c_int) };
+    }
 }
 
 pub fn current_stream() -> Result<*mut c_void> {
