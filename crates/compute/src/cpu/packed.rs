@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use memmap2::{Advice, MmapMut, MmapRaw};
 use tch::{Device, Kind, Tensor};
 
-use super::pool::parallel;
+use super::pool::{parallel, threads};
 use super::rows::Rows;
 use super::shim::new_matrix;
 use super::tile::{Product, Strided, Weight, multiply};
@@ -91,15 +91,19 @@ impl Packed {
 
         let per_row = taps * inputs * LANES * panels.min(PANELS_PER_TASK);
         let blocks = rows.div_ceil((PRODUCTS_PER_TASK / per_row).max(36));
-        let (height, groups) = (rows.div_ceil(blocks.max(1)).next_multiple_of(6), panels.div_ceil(PANELS_PER_TASK));
+        let height = rows.div_ceil(blocks.max(1)).next_multiple_of(6);
         let blocks = rows.div_ceil(height.max(1));
+        // One block of rows makes few tasks, so every thread gets the same number, each of whole pairs of panels.
+        let (pairs, share) = (panels.div_ceil(2), if blocks == 1 { threads() } else { 1 });
+        let groups = panels.div_ceil(PANELS_PER_TASK).next_multiple_of(share).min(pairs);
+        let border = |group: usize| panels.min(2 * (group * pairs).div_ceil(groups));
         // Neighbouring tasks share whichever operand is larger, so that it stays in one core's cache.
         let weights_are_larger = taps * self.outputs > rows;
         parallel(blocks * groups, |task| {
             let (block, group) =
                 if weights_are_larger { (task % blocks, task / blocks) } else { (task / groups, task % groups) };
             let rows = block * height..rows.min((block + 1) * height);
-            let panels = group * PANELS_PER_TASK..panels.min((group + 1) * PANELS_PER_TASK);
+            let panels = border(group)..border(group + 1);
             thread_local!(static SCRATCH: RefCell<Vec<f32>> = RefCell::default());
             SCRATCH.with_borrow_mut(|scratch| dispatch(Task { job: &job, rows, panels, scratch }));
         });

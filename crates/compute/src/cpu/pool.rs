@@ -47,6 +47,10 @@ pub fn start_pool(threads: usize) {
     });
 }
 
+pub fn threads() -> usize {
+    POOL.get().map_or(1, |pool| pool.shares.len())
+}
+
 /// Runs `task` for each index below `count`. A caller that finds the pool busy runs them itself.
 pub fn parallel(count: usize, task: impl Fn(usize) + Sync) {
     let pool = POOL.get().filter(|pool| count > 1 && !pool.helpers.is_empty());

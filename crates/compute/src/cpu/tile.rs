@@ -70,6 +70,15 @@ pub unsafe trait Product {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Place {
+    first_row: usize,
+    first_panel: usize,
+    /// Which of the tiles over these panels this is.
+    tile: usize,
+    tiles: usize,
+}
+
 #[inline(always)]
 pub fn multiply<V: Vector>(product: &impl Product, rows: usize, mut panels: Range<usize>) {
     // Even tiles: a short last one would leave the multipliers waiting on each other.
@@ -81,10 +90,11 @@ pub fn multiply<V: Vector>(product: &impl Product, rows: usize, mut panels: Rang
         let mut row = 0;
         for tile in 0..tiles {
             let height = rows / tiles + usize::from(tile < rows % tiles);
+            let place = Place { first_row: row, first_panel: panels.start, tile, tiles };
             match width {
-                4 => any_height::<V, 4>(product, row, height, panels.start),
-                2 => any_height::<V, 2>(product, row, height, panels.start),
-                _ => any_height::<V, 1>(product, row, height, panels.start),
+                4 => any_height::<V, 4>(product, place, height),
+                2 => any_height::<V, 2>(product, place, height),
+                _ => any_height::<V, 1>(product, place, height),
             }
             row += height;
         }
@@ -98,14 +108,14 @@ const fn fits<V: Vector>(height: usize, width: usize) -> bool {
 }
 
 #[inline(always)]
-fn any_height<V: Vector, const WIDTH: usize>(product: &impl Product, row: usize, height: usize, panel: usize) {
+fn any_height<V: Vector, const WIDTH: usize>(product: &impl Product, place: Place, height: usize) {
     match height {
-        1 => tile::<V, _, 1, WIDTH>(product, row, panel),
-        2 if const { fits::<V>(2, WIDTH) } => tile::<V, _, 2, WIDTH>(product, row, panel),
-        3 if const { fits::<V>(3, WIDTH) } => tile::<V, _, 3, WIDTH>(product, row, panel),
-        4 if const { fits::<V>(4, WIDTH) } => tile::<V, _, 4, WIDTH>(product, row, panel),
-        5 if const { fits::<V>(5, WIDTH) } => tile::<V, _, 5, WIDTH>(product, row, panel),
-        6 if const { fits::<V>(6, WIDTH) } => tile::<V, _, 6, WIDTH>(product, row, panel),
+        1 => tile::<V, _, 1, WIDTH>(product, place),
+        2 if const { fits::<V>(2, WIDTH) } => tile::<V, _, 2, WIDTH>(product, place),
+        3 if const { fits::<V>(3, WIDTH) } => tile::<V, _, 3, WIDTH>(product, place),
+        4 if const { fits::<V>(4, WIDTH) } => tile::<V, _, 4, WIDTH>(product, place),
+        5 if const { fits::<V>(5, WIDTH) } => tile::<V, _, 5, WIDTH>(product, place),
+        6 if const { fits::<V>(6, WIDTH) } => tile::<V, _, 6, WIDTH>(product, place),
         _ => unreachable!("`multiply` makes only tiles that fit"),
     }
 }
@@ -115,23 +125,25 @@ fn any_height<V: Vector, const WIDTH: usize>(product: &impl Product, row: usize,
 #[expect(clippy::needless_range_loop)]
 fn tile<V: Vector, P: Product, const HEIGHT: usize, const WIDTH: usize>(
     product: &P,
-    first_row: usize,
-    first_panel: usize,
+    Place { first_row, first_panel, tile, tiles }: Place,
 ) {
     let mut sums = [[V::splat(0.0); WIDTH]; HEIGHT];
     // A wide tile has few rows and waits on memory, so it only keeps its own panels coming.
     let lookahead = if WIDTH >= 2 * HEIGHT { 8 * LANES } else { product.lookahead(first_panel..first_panel + WIDTH) };
+    // Each tile prefetches its part of the next panels, so that memory stays busy through all of them.
+    let pace = if WIDTH >= 2 * HEIGHT { LANES } else { LANES.div_ceil(tiles) };
     for segment in 0..product.segments() {
         let (left, row_stride) = product.left(segment);
         let left = (left.wrapping_add(first_row * row_stride), row_stride);
         let panels: [_; WIDTH] = std::array::from_fn(|panel| product.right(segment, first_panel + panel));
         let elements = product.depth(segment) / P::Weight::DEPTH;
+        let ahead = lookahead.wrapping_add(tile * elements * pace);
         for pair in 0..elements / 2 {
-            accumulate(&mut sums, left, &panels, 2 * pair, lookahead);
-            accumulate(&mut sums, left, &panels, 2 * pair + 1, lookahead);
+            accumulate(&mut sums, left, &panels, 2 * pair, ahead.wrapping_add(2 * pair * pace));
+            accumulate(&mut sums, left, &panels, 2 * pair + 1, ahead.wrapping_add((2 * pair + 1) * pace));
         }
         if elements % 2 == 1 {
-            accumulate(&mut sums, left, &panels, elements - 1, lookahead);
+            accumulate(&mut sums, left, &panels, elements - 1, ahead.wrapping_add((elements - 1) * pace));
         }
     }
     for term in 0..product.terms() {
@@ -154,7 +166,7 @@ fn tile<V: Vector, P: Product, const HEIGHT: usize, const WIDTH: usize>(
     }
 }
 
-/// Adds one element of depth to a tile.
+/// Adds one element of depth to a tile, and prefetches so many elements `ahead` of each panel's start.
 #[inline(always)]
 #[expect(clippy::needless_range_loop)]
 fn accumulate<V: Vector, W: Weight, const HEIGHT: usize, const WIDTH: usize>(
@@ -162,14 +174,14 @@ fn accumulate<V: Vector, W: Weight, const HEIGHT: usize, const WIDTH: usize>(
     (left, row_stride): Strided<f32>,
     panels: &[Strided<W>; WIDTH],
     element: usize,
-    lookahead: usize,
+    ahead: usize,
 ) {
     for step in 0..W::DEPTH {
         let mut weights = [V::splat(0.0); WIDTH];
         for panel in 0..WIDTH {
             let at = panels[panel].0.wrapping_add(element * panels[panel].1);
             if step == 0 {
-                prefetch(at.wrapping_add(lookahead));
+                prefetch(panels[panel].0.wrapping_add(ahead));
             }
             // SAFETY: the product vouches for its panels.
             weights[panel] = W::load(unsafe { &*at.cast() }, step);
