@@ -52,7 +52,7 @@ fn phrases_end_at_boundaries_and_carry_pauses() {
                 (200, "Later, sentences, however long, stay."),
             ],
         ),
-        (" \n*** ... 🙂 --- 你好 !!!", &[]),
+        (" \n*** ... 🙂 --- !!!", &[]),
     ];
     for (text, expected) in cases {
         let phrases = phrases(text);
@@ -137,6 +137,11 @@ fn any_text_is_speakable_and_independent_of_its_fragments() {
         assert_eq!(streamed, phrases(&text), "{text:?}");
         streamed.iter().for_each(assert_speakable);
     }
+}
+
+#[test]
+fn other_scripts_are_read_in_latin_letters() {
+    assert_eq!(words("Say Привет to 北京, and to λόγος."), "Say Privet to Bei Jing, and to logos.");
 }
 
 #[test]

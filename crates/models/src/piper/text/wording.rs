@@ -90,6 +90,7 @@ const OPERATORS: &[Rule] = &[
 ];
 
 const TIDYING: &[Rule] = &[
+    (r"[\p{L}&&[^A-Za-z]]+", With(|m| Some(deunicode::deunicode_with_tofu(&m[0], " ")))),
     (r"\.\.+|[—|•]|--+|(?:^| )-(?: |$)| \(|\) ", Text(",")),
     (r",[ ,]*([.;:!?])", Text("$1")),
     (r"[^A-Za-z.,;:!?'-]+", Text(" ")),
