@@ -15,6 +15,7 @@ pub fn fold(c: char, mut emit: impl FnMut(char)) {
         '―' => "—",
         '⁄' | '∕' => "/",
         '。' => ". ",
+        // Transliteration comes too late for these: the rules would find the unit `s` in `5 søstre`.
         'ß' => "ss",
         'æ' => "ae",
         'Æ' => "Ae",
@@ -34,7 +35,7 @@ pub fn fold(c: char, mut emit: impl FnMut(char)) {
             emit(' ');
             return decompose_compatible(c, |part| emit(if part == '⁄' { '/' } else { part }));
         }
-        _ if c == '≠' || c == '⁻' || SUPERSCRIPTS.contains(c) => return emit(c),
+        _ if "≠∉∄⊄⊈⁻".contains(c) || SUPERSCRIPTS.contains(c) => return emit(c),
         _ if c.is_whitespace() || c.is_control() || c == '\u{200b}' => " ",
         _ => {
             return decompose_compatible(c, |part| {

@@ -5,7 +5,7 @@ use regex::Captures;
 use super::numerals::{cardinal, decimal, digits, ordinal, two_digits, year};
 use super::rewrite::Say::{Text, With};
 use super::rewrite::{Rule, group};
-use super::tables::{listed, look_up};
+use super::tables::{entries, listed, look_up};
 
 const MONTHS: &str = "January February March April May June July August September October November December";
 /// `_` is a space, and `~` is where the plural takes its s.
@@ -37,8 +37,13 @@ pub const RULES: &[Rule] = &[
     (r"\^3($|[^\d.]|\.$)", Text(" cubed $1")),
     (r"([\w)}]) ?\^ ?([-\w({])", Text("$1 to the power of $2")),
     (r"(:\d\d(?: [AP]-M)?) ?- ?(\d)", Text("$1 to $2")),
+    // A rising pair is a range unless arithmetic follows. "Times" is no sign of that: `3 - 5 times a day`.
+    (
+        r"(\d) - (NUM(?: ?[+×÷<>≤≥≠≈]| [-/] | (?:equals|plus|minus)\b| (?:is|gives) (?:-|negative|minus|equal|less)))",
+        Text("$1 minus $2"),
+    ),
     (r"(NUM)(%|[a-z]{1,2}| [AP]-M)?( ?)[-—] ?([$€£]?)(NUM)( ?=)?", With(range_or_difference)),
-    (r"(^|[ (\[{=,:])-([$€£]?\d)", Text("$1 minus $2")),
+    (r#"((?:^|[ (\[{=,:+×÷/<>≤≥≠≈|])["']?)-([$€£]?\d)"#, Text("$1 minus $2")),
     (r"(\d|\b[a-z]|\)) - (\d|[a-z]\b|\()|\b([a-z])-(\d)", Text("$1$3 minus $2$4")),
     (r"\b(\d\d?):([0-5]\d)(?::([0-5]\d))?( [AP]-M|\b)", With(time)),
     (r"(\d):(\d)", Text("$1 to $2")),
@@ -46,16 +51,21 @@ pub const RULES: &[Rule] = &[
     (r"\b([A-Z][a-z]{2,8})\.? (\d\d?)(?:st|nd|rd|th)?\b( to \d\d?\b)?", With(month_and_day)),
     (r"\b(?:the )?(\d\d?)(?:st|nd|rd|th)? ([A-Z][a-z]{2,8})\b", With(day_and_month)),
     (r"(NUM)(?i:st|nd|rd|th)\b", With(|m| Some(ordinal(m[1].replace(',', "").parse().ok()?)))),
-    (r"'?\b([12]\d\d0|[2-9]0)'?s\b", With(|m| Some(format!("{}s", year(m[1].parse().ok()?)).replace("ys", "ies")))),
+    // A bare `30s` is seconds. Where the words before make it a decade, it gains the apostrophe that says so.
+    (
+        r"(?:'|(?:\b(?i:the|my|your|his|her|our|their|early|mid|late)|'s)[ -])[2-9]0s(?:(?: and | or | to |/)[2-9]0s)*",
+        With(|m| Some(m[0].replace("0s", "0's"))),
+    ),
+    (r"'?\b(?:([12]\d\d0)'?|([2-9]0)')s\b", With(decade)),
     (r#"\b(\d)' ?(\d\d?)(?:"|'')"#, Text("$1 foot $2")),
     (r"\b(?:24/7|50/50|9/11)\b", With(|m| Some(m[0].replace('/', " ")))),
     (r"\b(\d+ +)?(\d{1,3})/(\d{1,3})\b(?: ([a-z]+)\b(\.)?)?", With(fraction)),
-    (r"([\d)]) ?/ ?([\d(])", Text("$1 divided by $2")),
+    (r"([\d)]) ?/ ?([\d(]|minus )", Text("$1 divided by $2")),
     (r"(\d) x (\d)", Text("$1 times $2")),
     (r"\b([1-9]\d*)x(\d)", Text("$1 by $2")),
     (r"° ([CF])\b", Text("°$1")),
     (r"\b(NUM)([ -]?)(sq\.? )?([°μ]?[A-Za-z]+\b|[°¢$€£¥₹])( squared| cubed)?(\. [a-z]|['-]\w)?", With(measure)),
-    (r"(\w) */([a-zA-Z]+)\b", With(rate)),
+    (r"(\d +)?(\w+%?) */([a-zA-Z]+)\b", With(rate)),
     (r"\b((?i:in|since|year) )(1\d{3})($|[ )]|[,.;:!?](?:$| ))", With(early_year)),
     (r"NUM", With(bare_number)),
 ];
@@ -161,9 +171,23 @@ fn measure(m: &Captures) -> Option<String> {
     Some(format!("{} {shape} {name}{}", decimal(&m[1]), group(m, 6).trim_start_matches('.')))
 }
 
+fn decade(m: &Captures) -> Option<String> {
+    Some(format!("{}s", year(m.get(1).or(m.get(2))?.as_str().parse().ok()?)).replace("ys", "ies"))
+}
+
+/// Earlier rules have already spelled out some units, so their names count as well as their symbols.
+fn is_unit(word: &str) -> bool {
+    let names =
+        |name: &str| name.split('_').any(|part| part.replace('~', "s") == word || part.replace('~', "") == word);
+    listed("foot penny pence", word) || entries(UNITS).any(|(symbol, name)| symbol == word || names(name))
+}
+
+/// A slash is "per" only after a quantity: not in `day/night` or `month/year`.
 fn rate(m: &Captures) -> Option<String> {
-    let per = if listed(PERIODS, &m[2]) { m[2].into() } else { unit(&m[2], true)? };
-    Some(format!("{} per {per}", &m[1]))
+    let counted = m.get(1).is_some() || m[2].starts_with(char::is_numeric);
+    let measured = is_unit(&m[2]) && !listed(PERIODS, &m[2]);
+    let per = if listed(PERIODS, &m[3]) { m[3].into() } else { unit(&m[3], true)? };
+    (counted || measured).then(|| format!("{}{} per {per}", group(m, 1), &m[2]))
 }
 
 fn early_year(m: &Captures) -> Option<String> {

@@ -18,7 +18,9 @@ pub const PUNCTUATION: [char; 6] = ['.', ',', ';', ':', '!', '?'];
 const SYMBOLS: &str = "&=and +=plus @=at /=slash %=percent ‰=per_mille #=hash $=dollar €=euro £=pound ¥=yen ×=times \
     ÷=divided_by ±=plus_or_minus ≈=approximately √=square_root_of ∞=infinity °=degrees §=section ©=copyright →=to \
     ⇒=implies α=alpha β=beta γ=gamma δ=delta Δ=delta ε=epsilon θ=theta λ=lambda μ=mu π=pi σ=sigma Σ=sigma ∑=sum \
-    φ=phi ω=omega Ω=omega";
+    φ=phi ω=omega Ω=omega ∈=in ∉=not_in ∪=union ∩=intersection ∖=without ⊂=subset_of ⊄=not_a_subset_of \
+    ⊆=subset_or_equal_to ⊈=not_a_subset_or_equal_to ⊃=superset_of ⊇=superset_or_equal_to ∅=the_empty_set ∀=for_all \
+    ∃=there_exists ∄=there_is_no ¬=not ∧=and ∨=or ⊕=x-or ⇔=if_and_only_if ≡=is_equivalent_to ∴=therefore";
 const ADDRESS_SYMBOLS: &str = ".=dot -=dash _=underscore :=colon ?=question_mark ~=tilde";
 const LATEX: &str = "times=× cdot=× div=÷ pm=± approx=≈ sqrt=√ infty=∞ le=≤ leq=≤ ge=≥ geq=≥ neq=≠ text= mathrm= \
     mathbf= boxed= left= right= quad=";
@@ -32,21 +34,28 @@ const LINE_MARKS: &[Rule] =
     &[(r"^ *(?:```+|~~~+)[\w+#-]* *$", Text("")), (r"^(?: |>|#{1,6} |[-*+•] |\[[ xX]\] )+", Text(""))];
 
 const MARKUP: &[Rule] = &[
-    (r"\]\([^ ()]*[/#.](?:[^ ()]|\([^ ()]*\))*\)?|!\[|\[\^\w+\]", Text(" ")),
+    (r"([\w\]]\[[^\[\]]*)?\]\([^ ()]*[/#.](?:[^ ()]|\([^ ()]*\))*\)?", With(link_target)),
+    (r"!\[|\[\^\w+\]", Text(" ")),
     (r"</?(?:br|hr|p|b|i|u|em|strong|sub|sup|code|ul|ol|li|div|span) ?/?>", Text(" ")),
     (r"&(#?\w+);", With(|m| look_up(ENTITIES, &m[1]).map(Into::into))),
     (r"</?([A-Za-z][^<> ]*)>", Text(" $1 ")),
     (r"(?:https?://|\bwww\.|\b\w[\w.+_-]*@\w)[\w./:?=&#%@~+_-]*\w/?", With(address)),
+    (r"(\d|\b[a-z]|\)) ?// ?(-?\d|\(|[b-z]\b)", Text("$1 ÷ $2")),
+    // Elsewhere `<3` is a comparison, not a heart.
+    (r"(^ *|[A-Za-z]{3} )<3(!* *)$", Text("$1$2")),
+    (r"\bI <3 ", Text("I love ")),
     // Smileys, ornaments and rulers.
-    (r"(?:^| )(?:[:;]-?[()DP]|<3)(?:$|[ .!])|[=+]{4,}|[-=+]*(?:---|\+-)[-=+]+|[@#$%&]{3,}|##+|//+", Text(" ")),
+    (r"(?:^| )[:;]-?[()DP](?:$|[ .!])|[=+]{4,}|[-=+]*(?:---|\+-)[-=+]+|[@#$%&]{3,}|##+|//+", Text(" ")),
+    // Unlike the sign of a second price, a closing `$` has no space before it and no digit after it.
+    (r"\$\$|\$([^$ ](?:[^$]*[^$ ])?)\$($|[^\d])", Text(" $1 $2")),
     (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", Text(" $1 over $2 ")),
     (r"\\([a-z]+)", With(|m| Some(format!(" {} ", look_up(LATEX, &m[1])?)))),
-    (r"\$\$|\$([A-Za-z\\ (][^$]*|\d[^$ ]*[=^+][^$ ]*)\$", Text(" $1 ")),
     (r"(\d) ?\*\* ?(\d+)($|[^\d*])", Text("$1^$2$3")),
     (r"⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+", With(exponent)),
     (r"\b\*\b|\b \* \b", Text(" × ")),
     (r"\*\*+|`+|~~+", Text("")),
     (r"([\w)]) \* ([-\w($])|(\))\*([\w(])|(\d)\*(\()", Text("$1$3$5 × $2$4$6")),
+    (r"([\d)]|\b[a-z])\*(-\d)", Text("$1 × $2")),
     (r"\*", Text("")),
     (r"_", Text(" ")),
     (r"^ *(\d\d?)[.)] ", Text("$1, ")),
@@ -67,7 +76,7 @@ const SHORT_FORMS: &[Rule] = &[
     (r"\b([A-Z])&([A-Z])\b", Text("$1 and $2")),
     (r"\(s\)", Text("s")),
     (r"#(\d+)\b", Text(" number $1")),
-    (r"~ ?([$€£]?\d)", Text(" about $1")),
+    (r"~ ?(-?[$€£]?\d)", Text(" about $1")),
     (r"([a-z]{2})\.([A-Z][a-z])", Text("$1. $2")),
     (r"(^|[^.])\.([A-Za-z])", Text("$1 dot $2")),
 ];
@@ -117,6 +126,11 @@ pub fn spoken(clause: &str, starts_line: bool) -> String {
 /// Compiles the rules, so that the first request does not wait for that.
 pub fn prepare() {
     spoken("Ready.", true);
+}
+
+/// A bracket that touches a name is an index, and what follows it is a call, unless that is a web address.
+fn link_target(m: &Captures) -> Option<String> {
+    (m.get(1).is_none() || m[0].contains("://")).then(|| format!("{} ", group(m, 1)))
 }
 
 fn address(m: &Captures) -> Option<String> {
