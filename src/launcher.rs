@@ -74,7 +74,7 @@ impl Launcher {
                 let mut command = rendezvous.child()?;
                 command.arg("worker").args(stages.iter().flat_map(|stage| ["--stage", &stage.name]));
                 command.args(["--join", &rendezvous.endpoint(), "--config"]).arg(&config);
-                supervisors.spawn(supervise(name.to_owned(), command, phase.subscribe()));
+                supervisors.spawn(supervise(name.clone(), command, phase.subscribe()));
             }
         }
         Ok(Self { phase, supervisors })

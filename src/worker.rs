@@ -93,6 +93,7 @@ fn stage_settings(pipeline: &Pipeline, stage: &Stage, endpoint: String) -> Resul
         model: stage.model.as_ref().map(load).transpose()?,
         options: settings.options.clone(),
         endpoint,
+        sampling: settings.sampling.clone(),
         max_requests: settings.max_requests.get(),
         prefill_chunk: or_default(settings.prefill_chunk, 96, 2048),
     })

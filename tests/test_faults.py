@@ -107,7 +107,8 @@ def test_ten_times_the_capacity_is_refused_while_the_admitted_go_on_and_a_stalle
             assert "talker" in json.load(refusals[0])["error"]["message"]
             assert len(first.read(1_000_000)) == 1_000_000
             wait_for(lambda: not any(row["running"] for row in server.stages()))
-            with pytest.raises(http.client.IncompleteRead):
+            server.wait_until_idle()
+            with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
                 second.read()
         assert server.speak("There is room again.")
 

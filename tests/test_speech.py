@@ -140,3 +140,8 @@ def test_a_talkers_max_tokens_counts_frames_and_ends_cleanly(voice):
         "What is the capital of Japan?"
     )
     assert voice.error(SPEECH, {"input": "Hello.", "stages": {"talker": {"top_k": 5}}})["param"] == "top_k"
+
+
+def test_a_default_that_the_talker_cannot_use_is_a_prompt_exit():
+    result = run("run", "Hello.", "--set", "talker.sampling.top_k=5")
+    assert result.returncode == 1 and "in `sampling`, `top_k` has no effect" in result.stderr

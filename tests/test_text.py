@@ -177,3 +177,9 @@ def test_a_penalty_makes_the_reply_repeat_less(voice, penalty):
         return len(set(voice.text("Describe a cat.", max_tokens=40, ignore_eos=True, **{penalty: value}).split()))
 
     assert distinct_words(2) > distinct_words(-2)
+
+
+def test_a_stop_token_ends_the_reply_before_it(voice):
+    whole = voice.text("What is the capital of Japan?")
+    stop = transformers.AutoTokenizer.from_pretrained(MODEL).encode(" is")
+    assert voice.text("What is the capital of Japan?", stop_token_ids=stop) == whole[: whole.index(" is")]

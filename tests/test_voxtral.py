@@ -1,6 +1,7 @@
 """Voxtral TTS through the HTTP API: the reference sets, and a tiny config with random weights."""
 
 import base64
+import http.client
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +51,13 @@ def test_max_tokens_counts_frames_and_replaces_the_cap(server):
         assert len(audio) == 2 * frames * SAMPLES_PER_FRAME
         assert done["finish_reason"] == "length"
         assert (done["usage"]["input_tokens"], done["usage"]["output_tokens"]) == (PROMPT_OVERHEAD + 2, frames)
+
+
+def test_raw_audio_that_is_cut_at_the_cap_does_not_end_cleanly(server):
+    with server.open(SPEECH, {"input": "Hi there", "ignore_eos": True, "response_format": "pcm"}) as response:
+        with pytest.raises(http.client.IncompleteRead) as cut:
+            response.read()
+    assert len(cut.value.partial) == 2 * 70 * SAMPLES_PER_FRAME
 
 
 def test_end_audio_stops_and_gives_no_frame(server):

@@ -20,6 +20,9 @@ const SEND_BUFFER_BYTES: usize = 128 << 10;
 
 pub fn server(gateway: Arc<Gateway>, listener: TcpListener) -> Result<Server> {
     rustix::net::sockopt::set_socket_send_buffer_size(&listener, SEND_BUFFER_BYTES)?;
+    // A request that stalls fails, but only the kernel can end a connection on which nothing can be written.
+    let stall_ms = gateway.pipeline.config.stall_seconds.get().saturating_add(2).saturating_mul(1000);
+    rustix::net::sockopt::set_tcp_user_timeout(&listener, stall_ms.min(i32::MAX as u32))?;
     rustix::net::listen(&listener, 1024)?;
     let app = move || {
         App::new()

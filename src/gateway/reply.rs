@@ -45,6 +45,8 @@ pub struct Reply {
     origin: Origin,
     _here: oneshot::Sender<()>,
     unread: Vec<Event>,
+    /// What takes the place of an ending that is cut.
+    on_cut: Option<Fault>,
     /// For each leg that faces the client, its ending once that has come.
     endings: Vec<(usize, Option<Ending>)>,
     has_text: bool,
@@ -66,6 +68,7 @@ impl Reply {
             origin,
             _here: here,
             unread: Vec::new(),
+            on_cut: None,
             endings,
             has_text: false,
             awaits_audio: itinerary.iter().all(|leg| leg.job.clip.is_none()),
@@ -84,7 +87,20 @@ impl Reply {
             self.switchboard.send(Next(self.origin.ticket, sender)).await.map_err(Fault::internal)?;
             self.unread = self.interpret(delivery.await.map_err(Fault::internal)?)?;
         }
-        Ok(std::mem::take(&mut self.unread))
+        let is_cut = |event: &Event| matches!(event, Event::Done(Ending { finish: Finish::Length, .. }));
+        match (self.unread.iter().position(is_cut), &self.on_cut) {
+            (Some(0), Some(fault)) => {
+                self.outcome = "failed";
+                Err(fault.clone())
+            }
+            (Some(end), Some(_)) => Ok(self.unread.drain(..end).collect()),
+            _ => Ok(std::mem::take(&mut self.unread)),
+        }
+    }
+
+    /// For a body that has no place for a finish reason: a reply that is cut gives its output, and then fails.
+    pub fn fail_if_cut(&mut self, fault: Fault) {
+        self.on_cut = Some(fault);
     }
 
     /// Skips to the file's first bytes, so that a fault before them can still be a status.

@@ -42,7 +42,7 @@ impl Pipeline {
                 let Some(footprint) = family.footprint(stage.actor, &path, placement)? else { continue };
                 let claim = Claim {
                     stage: stage.name.clone(),
-                    worker: if worker.is_some() { String::new() } else { process.into() },
+                    worker: if worker.is_some() { String::new() } else { process.clone() },
                     replicas: if worker.is_some() { 1 } else { stage.settings.replicas.get().into() },
                     // On the CPU, memory is taken only as it is used.
                     footprint: if placement.device.is_cuda() {

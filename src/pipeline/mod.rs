@@ -69,10 +69,6 @@ impl Pipeline {
                 && !matches!(stage.actor, Actor::Thinker | Actor::Materializer);
             ensure!(!ends_here, "no edge leaves `stages.{}`, so nothing takes its output", stage.name);
         }
-        for (worker, stages) in pipeline.workers() {
-            let agree = stages.iter().all(|stage| stage.settings.replicas == stages[0].settings.replicas);
-            ensure!(agree, "the stages of the worker `{worker}` must have the same `replicas`");
-        }
         Ok(pipeline)
     }
 
@@ -117,13 +113,15 @@ impl Pipeline {
         rests.into_iter().map(|rest| [vec![stage], rest].concat()).collect()
     }
 
-    /// The stages of each process.
-    pub fn workers(&self) -> BTreeMap<&str, Vec<&Stage>> {
+    /// The stages of each process. Those with one `worker` key part company if their `replicas` differ.
+    pub fn workers(&self) -> Vec<(String, Vec<&Stage>)> {
         let mut workers: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for stage in &self.stages {
-            workers.entry(stage.settings.worker.as_deref().unwrap_or(&stage.name)).or_default().push(stage);
+            let key = stage.settings.worker.as_deref().unwrap_or(&stage.name);
+            workers.entry((key, stage.settings.replicas)).or_default().push(stage);
         }
-        workers
+        let name = |stages: &[&Stage]| stages.iter().map(|stage| stage.name.as_str()).collect::<Vec<_>>().join("+");
+        workers.into_values().map(|stages| (name(&stages), stages)).collect()
     }
 }
 

@@ -48,9 +48,17 @@ fn overrides_apply_to_a_file_as_windows_saves_it() {
 }
 
 #[test]
+fn a_stage_with_its_own_count_of_replicas_leaves_a_shared_worker() {
+    let pipeline =
+        load(DEFAULT, &["thinker.worker=all", "talker.worker=all", "decoder.worker=all", "talker.replicas=2"]).unwrap();
+    let workers: Vec<_> = pipeline.workers().into_iter().map(|(name, _)| name).collect();
+    assert_eq!(workers, ["thinker+decoder", "talker", "materializer"]);
+}
+
+#[test]
 fn mistakes_are_named_with_their_place() {
     let with_edge = |edge| DEFAULT.replace("]]", &format!("], {edge}]"));
-    let cases: [(String, &[&str], &str); 13] = [
+    let cases: [(String, &[&str], &str); 12] = [
         ("[stages.thinker]\nmodle = 'x'".into(), &[], "line 2"),
         (with_edge("['decoder', 'thinker']"), &[], "a cycle: decoder -> thinker -> talker -> decoder"),
         (with_edge("['thinker', 'decoder']"), &[], "`edges[3]` (thinker -> decoder) is mismatched"),
@@ -60,7 +68,6 @@ fn mistakes_are_named_with_their_place() {
         (DEFAULT.into(), &["singer.replicas=2"], "no stage `singer`"),
         (DEFAULT.into(), &["talker.replicas=0"], "`stages.talker.replicas`"),
         (DEFAULT.into(), &["talker.sampling.top_p=3"], "`stages.talker.sampling.top_p` must be between 0 and 1"),
-        (DEFAULT.into(), &["talker.worker=decoder", "talker.replicas=2"], "same `replicas`"),
         ("[stages.talker]\nmodel = 'x'".into(), &[], "no edge leaves `stages.talker`"),
         ("[stages.brain]\nmodel = 'x'".into(), &[], "`stages.brain` needs an `actor`"),
         (String::new(), &[], "no `stages`"),

@@ -9,7 +9,7 @@ use actix::{Actor as _, Arbiter, ArbiterHandle};
 use anyhow::{Context, Result, bail};
 use compute::Placement;
 use models::{Actor, Autoregressive, Diffusion, Family, Host, Model, Options, Spec, Streaming, VideoDecoder};
-use plane::{Hello, Links, Network, Sockets, Station};
+use plane::{FaultKind, Hello, Job, Links, Network, Sampling, Sockets, Station};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::device::{self, Desk, Mailbox, Runner, guarded};
@@ -39,6 +39,8 @@ pub struct StageSettings {
     pub options: Options,
     pub endpoint: String,
     pub max_requests: u32,
+    /// The defaults that the gateway gives this stage's requests.
+    pub sampling: Sampling,
     pub prefill_chunk: usize,
 }
 
@@ -114,6 +116,12 @@ impl Hosting<'_> {
     ) -> Result<()> {
         model.warm_up()?;
         let (profile, intake) = (model.profile(), model.intake());
+        // A default that the model refuses would fail every request, and blame the client.
+        if let Err(fault) = intake(Job { sampling: self.stage.sampling.clone(), ..Job::default() })
+            && matches!(&fault.kind, FaultKind::Invalid { param } if self.stage.sampling.given().any(|name| name == param))
+        {
+            bail!("in `sampling`, {fault}");
+        }
         let desk = Desk::new(profile.units_per_second);
         let StageSettings { name, endpoint, max_requests, .. } = self.stage;
         let replica = self.worker.settings.replica.clone();

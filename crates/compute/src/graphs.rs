@@ -1,7 +1,6 @@
 //! Replays a step as a CUDA graph, one for each set of input shapes. On the CPU a step simply runs.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use anyhow::Result;
 use tch::{Device, Tensor};
@@ -69,20 +68,20 @@ impl Graphs {
             inputs.tensors().into_iter().for_each(|tensor| *tensor = tensor.to(self.device));
             return Ok(step(&inputs));
         }
-        let captured = match self.captured.entry(inputs.tensors().iter().map(|tensor| tensor.size()).collect()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                inputs
-                    .tensors()
-                    .into_iter()
-                    .for_each(|tensor| *tensor = tensor.to_device_(self.device, tensor.kind(), false, true));
-                // Libraries and kernels set themselves up on first use, which a capture forbids.
-                step(&inputs);
-                let (graph, outputs) = Graph::capture(|| step(&inputs))?;
-                let inputs = inputs.tensors().iter().map(|tensor| tensor.shallow_clone()).collect();
-                entry.insert(Captured { graph, inputs, outputs })
-            }
-        };
+        let shapes: Vec<_> = inputs.tensors().iter().map(|tensor| tensor.size()).collect();
+        if !self.captured.contains_key(&shapes) {
+            inputs
+                .tensors()
+                .into_iter()
+                .for_each(|tensor| *tensor = tensor.to_device_(self.device, tensor.kind(), false, true));
+            // Libraries and kernels set themselves up on first use, which a capture forbids.
+            step(&inputs);
+            let (graph, outputs) =
+                Graph::capture(self.captured.values().next().map(|other| &other.graph), || step(&inputs))?;
+            let inputs = inputs.tensors().iter().map(|tensor| tensor.shallow_clone()).collect();
+            self.captured.insert(shapes.clone(), Captured { graph, inputs, outputs });
+        }
+        let captured = &self.captured[&shapes];
         for (buffer, input) in captured.inputs.iter().zip(inputs.tensors()) {
             crate::cuda::copy_without_waiting(buffer, input)?;
         }

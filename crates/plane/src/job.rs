@@ -52,6 +52,7 @@ pub struct Sampling {
     pub max_tokens: Option<u32>,
     pub ignore_eos: Option<bool>,
     pub stop: Option<Vec<String>>,
+    pub stop_token_ids: Option<Vec<u32>>,
 }
 
 impl Sampling {
@@ -71,6 +72,7 @@ impl Sampling {
             max_tokens: self.max_tokens.or(defaults.max_tokens),
             ignore_eos: self.ignore_eos.or(defaults.ignore_eos),
             stop: self.stop.or_else(|| defaults.stop.clone()),
+            stop_token_ids: self.stop_token_ids.or_else(|| defaults.stop_token_ids.clone()),
         }
     }
 
@@ -100,12 +102,23 @@ impl Sampling {
             let limits = format!("takes at most {} strings of 1 to {} bytes", Self::MAX_STOPS, Self::MAX_STOP_BYTES);
             return refuse("stop", limits);
         }
+        if self.stop_token_ids.as_ref().is_some_and(|ids| ids.len() > Self::MAX_STOPS) {
+            return refuse("stop_token_ids", format!("takes at most {} ids", Self::MAX_STOPS));
+        }
         Ok(())
     }
 
     /// Refuses every option that is set but not among `supported`, so that none is ignored silently.
     pub fn only(&self, stage: &str, supported: &[&str]) -> Result<(), Fault> {
-        let given = [
+        match self.given().find(|name| !supported.contains(name)) {
+            Some(name) => Err(Fault::invalid(name, format_args!("has no effect on this {stage}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// The names of the options that are set, but for the seed, which every stage takes.
+    pub fn given(&self) -> impl Iterator<Item = &'static str> {
+        let options = [
             ("temperature", self.temperature.is_some()),
             ("top_k", self.top_k.is_some()),
             ("top_p", self.top_p.is_some()),
@@ -115,10 +128,8 @@ impl Sampling {
             ("max_tokens", self.max_tokens.is_some()),
             ("ignore_eos", self.ignore_eos == Some(true)),
             ("stop", self.stop.is_some()),
+            ("stop_token_ids", self.stop_token_ids.as_ref().is_some_and(|ids| !ids.is_empty())),
         ];
-        match given.iter().find(|(name, set)| *set && !supported.contains(name)) {
-            Some((name, _)) => Err(Fault::invalid(name, format_args!("has no effect on this {stage}"))),
-            None => Ok(()),
-        }
+        options.into_iter().filter_map(|(name, set)| set.then_some(name))
     }
 }

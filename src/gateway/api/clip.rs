@@ -109,6 +109,7 @@ impl Plan<'_> {
             // The stage takes it from its sampling options.
             seed: 0,
         };
+        fields.allow("true_cfg_scale", &[json!(1), json!(1.0)])?;
         fields.allow("num_outputs_per_prompt", &[json!(1)])?;
         let negative_prompt = read_text(fields, "negative_prompt")?;
         self.clip = Some(Clip { options, negative_prompt, fps, interpolation, file, narrated });

@@ -22,11 +22,12 @@ pub struct Messages {
 
 impl Messages {
     pub fn read(fields: &mut Fields, takes_media: bool) -> Result<Self, Fault> {
-        let messages: Vec<Value> = fields.require("messages")?;
+        let mut messages: Vec<Value> = fields.require("messages")?;
         if !(1..=MAX_MESSAGES).contains(&messages.len()) {
             return Err(fields
                 .invalid("messages", format_args!("must have 1 to {MAX_MESSAGES} entries, got {}", messages.len())));
         }
+        attach_listed_media(fields, &mut messages)?;
         let video = if takes_media { VideoOptions::read(fields)? } else { VideoOptions::default() };
         let mut read =
             Self { turns: Vec::new(), attachments: Vec::new(), takes_media, text_bytes: 0, blank: true, video };
@@ -75,7 +76,10 @@ impl Messages {
     fn read_part(&mut self, mut part: Fields) -> Result<Part, Fault> {
         let name: String = part.require("type")?;
         let (kind, key) = match name.as_str() {
-            "text" => return part.require("text").map(|text| Part::Text(self.count(text))),
+            "text" => {
+                let text = self.count(part.require("text")?);
+                return part.finish().map(|()| Part::Text(text));
+            }
             other if !self.takes_media => {
                 return Err(part.invalid(
                     "type",
@@ -121,4 +125,21 @@ impl Messages {
         blanks.zip(&parts).for_each(|(blank, media)| *blank = Part::Media(media.clone()));
         Ok((self.turns, Some(Input::Media { parts, tracks })))
     }
+}
+
+/// SGLang-Omni's clients list their media beside the messages. They go before the text of the last one.
+fn attach_listed_media(fields: &mut Fields, messages: &mut [Value]) -> Result<(), Fault> {
+    let mut parts = Vec::new();
+    for (list, kind) in [("images", "image_url"), ("audios", "audio_url"), ("videos", "video_url")] {
+        let urls: Vec<String> = fields.take(list)?.unwrap_or_default();
+        parts.extend(urls.into_iter().map(|url| json!({"type": kind, kind: {"url": url}})));
+    }
+    if let Some(Value::Object(last)) = messages.last_mut().filter(|_| !parts.is_empty()) {
+        match last.swap_remove("content") {
+            Some(Value::Array(own)) => parts.extend(own),
+            text => parts.extend(text.map(|text| json!({"type": "text", "text": text}))),
+        }
+        last.insert("content".into(), parts.into());
+    }
+    Ok(())
 }

@@ -110,7 +110,12 @@ impl<'a> Plan<'a> {
         self.options.iter_mut().for_each(|options| options.seed = seed);
         let talker = self.route.iter().position(|stage| stage.actor == Actor::Talker);
         self.overlay(talker, fields.split_off("talker_"))?;
-        for (index, entry) in fields.take::<Vec<Value>>("sampling_params_list")?.into_iter().flatten().enumerate() {
+        let list: Vec<Value> = fields.take("sampling_params_list")?.unwrap_or_default();
+        if list.len() > pipeline.stages.len() {
+            let problem = format!("has {} entries, and the pipeline {} stages", list.len(), pipeline.stages.len());
+            return Err(fields.invalid("sampling_params_list", problem));
+        }
+        for (index, entry) in list.into_iter().enumerate() {
             let mut entry = fields.nested(&format!("sampling_params_list[{index}]"), entry)?;
             entry.skip(&["detokenize"]);
             self.overlay(Some(index), entry)?;
@@ -243,6 +248,7 @@ fn sampling(fields: &mut Fields) -> Result<Sampling, Fault> {
         frequency_penalty: fields.take("frequency_penalty")?,
         max_tokens,
         ignore_eos: fields.take("ignore_eos")?,
+        stop_token_ids: fields.take("stop_token_ids")?,
         stop: stop.transpose().map_err(|_| fields.invalid("stop", "must be a string or a list of strings"))?,
     };
     sampling.validate(fields.prefix()).map(|()| sampling)

@@ -5,7 +5,7 @@ use actix_web::web::{Data, Payload, ReqData};
 use base64::prelude::*;
 use media::AudioFormat;
 use models::Actor;
-use plane::{Input, Itinerary};
+use plane::{Fault, Input, Itinerary};
 use serde_json::{Value, json};
 
 use super::plan::{Branch, Plan};
@@ -48,7 +48,8 @@ impl Request {
 
 pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
     let Request { itinerary, format, as_events } = Request::read(&gateway, Fields::receive(body).await?).await?;
-    let reply = gateway.open(*origin, itinerary).await?;
+    let has_own_limit = itinerary[0].job.sampling.max_tokens.is_some();
+    let mut reply = gateway.open(*origin, itinerary).await?;
     if as_events {
         let on_fault =
             |error: ApiError| Ok(server_sent_event(json!({"type": "speech.audio.error", "error": error.to_json()})));
@@ -58,6 +59,9 @@ pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Paylo
             |event| to_json(event).map(server_sent_event).unwrap_or_default(),
             on_fault,
         ));
+    }
+    if !has_own_limit {
+        reply.fail_if_cut(Fault::internal("the talker did not end, and was cut at its cap"));
     }
     let mut response = HttpResponse::Ok();
     response.content_type(format.content_type());

@@ -41,7 +41,11 @@ pub fn respond(
                 let bytes = events.into_iter().map(&mut encode).collect::<Vec<_>>().concat();
                 (Ok(bytes.into()), (!done).then_some((reply, encode)))
             }
-            Err(fault) => (on_fault(fault.into()), None),
+            Err(fault) => {
+                // The server writes out what it holds only while the body is pending, and a broken body drops it.
+                tokio::task::yield_now().await;
+                (on_fault(fault.into()), None)
+            }
         })
     }))
 }

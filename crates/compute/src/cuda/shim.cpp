@@ -44,7 +44,9 @@ CALL(event_record, (cudaEvent_t *event), {
 CALL(event_wait, (cudaEvent_t event), C10_CUDA_CHECK(cudaEventSynchronize(event)))
 CALL(event_free, (cudaEvent_t event), C10_CUDA_CHECK(cudaEventDestroy(event)))
 
-CALL(graph_begin, (CUDAGraph **graph), (*graph = new CUDAGraph())->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal))
+CALL(graph_new, (CUDAGraph **graph), *graph = new CUDAGraph())
+CALL(graph_begin, (CUDAGraph *graph, CUDAGraph *sibling),
+     graph->capture_begin(sibling ? sibling->pool() : c10::MempoolId_t{0, 0}, cudaStreamCaptureModeThreadLocal))
 CALL(graph_end, (CUDAGraph *graph), graph->capture_end())
 CALL(graph_replay, (CUDAGraph *graph), graph->replay())
 CALL(graph_free, (CUDAGraph *graph), delete graph)

@@ -13,6 +13,8 @@ use libloading::Library;
 use rustix::fs::{MemfdFlags, memfd_create};
 use tch::Tensor;
 
+type OnTwo = unsafe extern "C" fn(*const c_void, *const c_void) -> *const c_char;
+
 static SHIM: LazyLock<Result<Library>> = LazyLock::new(|| {
     let image = include_bytes!(concat!(env!("OUT_DIR"), "/shim.so"));
     ensure!(!image.is_empty(), "this program was built on a libtorch without CUDA");
@@ -72,9 +74,8 @@ pub fn current_stream() -> Result<*mut c_void> {
 }
 
 pub fn copy_without_waiting(to: &Tensor, from: &Tensor) -> Result<()> {
-    type Copy = unsafe extern "C" fn(*const c_void, *const c_void) -> *const c_char;
     // SAFETY: tch's handles point to `at::Tensor`s.
-    unsafe { call_as(c"copy_without_waiting", |copy: Copy| copy(to.as_ptr().cast(), from.as_ptr().cast())) }
+    unsafe { call_as(c"copy_without_waiting", |copy: OnTwo| copy(to.as_ptr().cast(), from.as_ptr().cast())) }
 }
 
 /// An object of the shim's, freed by the function that it names.
@@ -121,11 +122,15 @@ impl Event {
 pub struct Graph(Handle);
 
 impl Graph {
-    pub fn capture<T>(work: impl FnOnce() -> T) -> Result<(Self, T)> {
+    /// It shares its working memory with `sibling`, so the two must never run at once.
+    pub fn capture<T>(sibling: Option<&Self>, work: impl FnOnce() -> T) -> Result<(Self, T)> {
         // libtorch's generator keeps one capture's state for the whole process.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _turn = ONE_AT_A_TIME.lock();
-        let graph = Handle::new(c"graph_begin", c"graph_free")?;
+        let (graph, sibling) =
+            (Handle::new(c"graph_new", c"graph_free")?, sibling.map_or(null_mut(), |graph| graph.0.0));
+        // SAFETY: both are graphs, and the second may be null.
+        unsafe { call_as(c"graph_begin", |begin: OnTwo| begin(graph.0, sibling)) }?;
         // The stream is of no use until its capture has ended.
         let output = catch_unwind(AssertUnwindSafe(work));
         let ended = graph.call(c"graph_end");

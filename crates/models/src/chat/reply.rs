@@ -23,12 +23,13 @@ pub struct Reply {
 
 impl Reply {
     pub(super) fn new(format: &ChatFormat, prompt: &[u32], sampling: Sampling, max_tokens: usize) -> Self {
+        let own_stops = if sampling.ignore_eos == Some(true) { &[][..] } else { &format.stop_tokens };
         Self {
             sampler: Sampler::new(strategy(&sampling), sampling.seed.unwrap_or(0) as u64, prompt),
             tokenizer: format.tokenizer.clone(),
             decoder: format.tokenizer.decode_stream(Vec::new(), DecodeOptions::default()),
             stops: Stops::new(sampling.stop.unwrap_or_default()),
-            stop_tokens: if sampling.ignore_eos == Some(true) { Vec::new() } else { format.stop_tokens.clone() },
+            stop_tokens: [own_stops, &sampling.stop_token_ids.unwrap_or_default()].concat(),
             prompt_tokens: prompt.len(),
             max_tokens,
             tokens: Vec::new(),

@@ -119,7 +119,8 @@ impl Talker {
 impl Speaking {
     /// A temperature scales both of the voice's noises.
     fn new(job: Job, voice: Inference) -> Result<Self, Fault> {
-        job.sampling.only("talker", &["temperature", "max_tokens"])?;
+        // Piper has no end token, so it always ignores one.
+        job.sampling.only("talker", &["temperature", "max_tokens", "ignore_eos"])?;
         let (temperature, speed) =
             (job.sampling.temperature.unwrap_or(1.0), job.speech.and_then(|speech| speech.speed).unwrap_or(1.0));
         let mut state = Self {

@@ -66,6 +66,8 @@ pub struct Script {
     pub sampler: Sampler,
     predictor: (Strategy, u64),
     pub ignore_eos: bool,
+    /// First codes that end the speech, as the model's own end does.
+    stop_codes: Vec<u32>,
     max_frames: Option<usize>,
     /// For each row, a text token and a code of each group.
     ids: Vec<i64>,
@@ -113,6 +115,7 @@ impl Script {
             sampler: Sampler::new(strategy, seed, &[]),
             predictor: (if strategy.temperature == 0.0 { Strategy::GREEDY } else { PREDICTOR }, !seed),
             ignore_eos: sampling.ignore_eos == Some(true),
+            stop_codes: sampling.stop_token_ids.unwrap_or_default(),
             max_frames: sampling.max_tokens.map(|frames| frames as usize),
             ids: Vec::new(),
             keys: Vec::new(),
@@ -181,7 +184,13 @@ impl Script {
     /// Takes a step's codes, and gives the frame and perhaps the end.
     pub fn commit(&mut self, codes: Vec<i64>) -> Result<Vec<Output>> {
         ensure!(codes.iter().all(|&code| code >= 0), "the model's logits are not finite");
-        if self.text.is_empty() || codes[0] == self.policy.config.talker_config.codec_eos_token_id {
+        let ends = self
+            .stop_codes
+            .iter()
+            .map(|&code| code.into())
+            .chain([self.policy.config.talker_config.codec_eos_token_id])
+            .any(|end| end == codes[0]);
+        if self.text.is_empty() || ends {
             return Ok(vec![self.end(Finish::Stop)]);
         }
         self.sampler.record(codes[0] as u32);
