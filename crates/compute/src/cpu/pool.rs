@@ -4,6 +4,7 @@
 //! lingers briefly after a section, and then sleeps. The caller never waits for one to arrive: it takes over the
 //! tasks of a helper whose core another worker holds.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -64,12 +65,17 @@ pub fn parallel(count: usize, task: impl Fn(usize) + Sync) {
 }
 
 impl Share {
-    fn claim(&self, from_front: bool) -> Option<usize> {
+    /// An atomic operation stalls the loads around it, so the owner takes several tasks while it has many.
+    fn claim(&self, from_front: bool) -> Option<Range<usize>> {
         let split = |share: u64| (share >> 32, share & u64::from(u32::MAX));
-        let shrink =
-            |share| (split(share).0 < split(share).1).then(|| if from_front { share + (1 << 32) } else { share - 1 });
+        let count = |(start, end): (u64, u64)| ((end - start) / 2).clamp(1, 4);
+        let shrink = |share| {
+            let left = split(share);
+            (left.0 < left.1).then(|| if from_front { share + (count(left) << 32) } else { share - 1 })
+        };
         let (start, end) = split(self.0.try_update(SeqCst, SeqCst, shrink).ok()?);
-        Some(if from_front { start } else { end - 1 } as usize)
+        let claimed = if from_front { start..start + count((start, end)) } else { end - 1..end };
+        Some(claimed.start as usize..claimed.end as usize)
     }
 
     fn is_empty(&self) -> bool {
@@ -100,14 +106,14 @@ impl Pool {
     fn work(&self, own: usize) {
         let mut finished = 0;
         for owner in (own..self.shares.len()).chain(0..own) {
-            while let Some(index) = self.shares[owner].claim(owner == own) {
+            while let Some(tasks) = self.shares[owner].claim(owner == own) {
+                finished += tasks.len();
                 // SAFETY: `run` stored the section before any task could be claimed, and it does not return
                 // until this thread has reported every task that it claimed.
                 let section = unsafe { &*self.section.load(SeqCst) };
-                if catch_unwind(AssertUnwindSafe(|| (section.task)(index))).is_err() {
+                if catch_unwind(AssertUnwindSafe(|| tasks.for_each(section.task))).is_err() {
                     section.panicked.store(true, SeqCst);
                 }
-                finished += 1;
             }
         }
         if finished > 0 && self.unfinished.fetch_sub(finished, SeqCst) == finished && own != 0 {
