@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
-use compute::{BLOCK, Span};
+use compute::{BLOCK, Layout, Span};
 use plane::RequestId;
 
 use super::blocks::{Block, Blocks};
@@ -65,7 +65,14 @@ impl Scheduler {
                 plan.waiting += 1;
             }
         }
-        let mut budget = self.prefill_chunk;
+        // Beside streams that are decoding, a step stays small enough to be a graph, so that they keep their pace.
+        let decoding = ready
+            .iter()
+            .filter(|(id, keys)| self.residents.get(id).is_some_and(|resident| keys.len() == resident.computed + 1));
+        let mut budget = match decoding.count() {
+            0 => self.prefill_chunk,
+            rows => self.prefill_chunk.min(Layout::MAX_GRAPH_ROWS.saturating_sub(rows).max(BLOCK)),
+        };
         for &(id, keys) in ready {
             let Some(resident) = self.residents.get(&id).filter(|resident| keys.len() <= resident.blocks.len() * BLOCK)
             else {

@@ -91,6 +91,13 @@ impl Hosting<'_> {
     fn load(self) -> Result<()> {
         let placement = self.stage.model.as_ref().map_or(Placement::CPU, |(_, spec)| spec.placement);
         placement.claim_thread(self.worker.settings.threads)?;
+        // The nearer a stage is to the listener, the sooner it runs. A chain of small kernels would otherwise keep the
+        // GPU just too full for a decoder's larger ones.
+        placement.prioritize(match self.stage.actor {
+            Actor::Decoder => 2,
+            Actor::Talker => 1,
+            _ => 0,
+        })?;
         if placement.device.is_cuda() {
             compute::verify_kernels(placement)?;
         }

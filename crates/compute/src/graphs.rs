@@ -14,7 +14,7 @@ pub(crate) fn bucket(rows: usize) -> usize {
 
 /// Pads a list whose length varies from step to step, so that its shape seldom does.
 pub(crate) fn padded(mut list: Vec<i32>, rows: usize) -> Vec<i32> {
-    list.resize(list.len().next_power_of_two().max(2048).max(256 * rows), 0);
+    list.resize(list.len().next_power_of_two().max((2048 * rows).clamp(8192, 65_536)), 0);
     list
 }
 

@@ -41,6 +41,11 @@ impl Placement {
         }
     }
 
+    /// Puts this thread's work on the GPU ahead of threads with a lower level. Call it before any work is queued.
+    pub fn prioritize(self, level: u8) -> Result<()> {
+        if self.device.is_cuda() { cuda::prioritize(level) } else { Ok(()) }
+    }
+
     /// The type of activations.
     pub fn kind(self) -> Kind {
         if self.bf16 && self.device.is_cuda() { Kind::BFloat16 } else { Kind::Float }

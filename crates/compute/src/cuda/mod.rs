@@ -6,4 +6,4 @@ mod program;
 mod shim;
 
 pub use kernels::{attend, sample};
-pub use shim::{Event, Graph, claim_stream, copy_without_waiting, device_count, release_cached_memory};
+pub use shim::{Event, Graph, claim_stream, copy_without_waiting, device_count, prioritize, release_cached_memory};

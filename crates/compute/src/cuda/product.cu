@@ -4,7 +4,7 @@
 //   NORMED  whether the input goes through an RMS norm first
 //   GATED   whether the weights are a gate's rows and then as many more, joined by SwiGLU
 //   ROUTED  whether blockIdx.y is one of the groups that route.cu made: an expert, and the pairs that it takes
-constexpr int WARPS = 8, LOADS = 8;
+constexpr int WARPS = 8, LOADS = 4, PASS = WARPS * LOADS * 32;
 
 // The order of the depth does not matter so long as both operands share it, so each lane takes 16 bytes in a row.
 __device__ void multiply(float (&sum)[4], unsigned low0, unsigned high0, unsigned low1, unsigned high1, unsigned x0, unsigned x1) {
@@ -20,7 +20,7 @@ __device__ void weigh(unsigned &pair, unsigned weights, float &squares) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(weights), "r"(0x80008000));
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, TILES == 1 ? 3 : 2)
     product(const bf16 *weights, long long outputs, long long depth, const bf16 *x, long long x_stride, long long rows,
             const bf16 *norm, double epsilon, const bf16 *bias, const bf16 *residual, long long residual_stride,
             const int *groups, long long pairs_per_row, bf16 *out) {
@@ -37,35 +37,38 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   const bf16 *low = weights + min(first + line + 0LL, outputs - 1) * depth;
   const bf16 *high = GATED ? low + outputs * depth : weights + min(first + line + 8LL, outputs - 1) * depth;
   const bf16 *inputs[TILES];
-  for (int tile = 0; tile < TILES; tile++) {
-    int row = row_of(8 * tile + line);
-    inputs[tile] = row < 0 ? nullptr : x + row / int(pairs_per_row) * x_stride;
-  }
+  // A column with no row takes the first, and its sums are dropped.
+  for (int tile = 0; tile < TILES; tile++) inputs[tile] = x + max(row_of(8 * tile + line), 0) / int(pairs_per_row) * x_stride;
 
   float sums[TILES][4] = {}, squares[TILES] = {};
-  for (int start = 0; start < depth; start += WARPS * LOADS * 32) {
+  for (int start = 0; start < depth; start += PASS) {
     auto place = [&](int load) { return start + (load / 2 * WARPS + warp) * 64 + load % 2 * 32 + quarter * 8; };
     uint4 lows[LOADS] = {}, highs[LOADS] = {};
 #pragma unroll
-    for (int load = 0; load < LOADS; load++)
+    for (int load = 0; load < LOADS; load++) {
       if (place(load) < depth)
         lows[load] = __ldcg((const uint4 *)(low + place(load))), highs[load] = __ldcg((const uint4 *)(high + place(load)));
+    }
     if (!ROUTED && start == 0) await_inputs();
+    // With no branch between them, these loads are all in flight at once.
+    uint4 values[TILES][LOADS], scales[LOADS];
+#pragma unroll
+    for (int load = 0; load < LOADS; load++) {
+      int at = place(load) < depth ? place(load) : 0;
+      for (int tile = 0; tile < TILES; tile++) values[tile][load] = *(const uint4 *)(inputs[tile] + at);
+      if (NORMED) scales[load] = *(const uint4 *)(norm + at);
+    }
 #pragma unroll
     for (int load = 0; load < LOADS; load++) {
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
-        uint4 values = {};
-        if (inputs[tile] && place(load) < depth) {
-          values = *(const uint4 *)(inputs[tile] + place(load));
-          if (NORMED) {
-            uint4 scales = *(const uint4 *)(norm + place(load));
-            weigh(values.x, scales.x, squares[tile]), weigh(values.y, scales.y, squares[tile]);
-            weigh(values.z, scales.z, squares[tile]), weigh(values.w, scales.w, squares[tile]);
-          }
+        uint4 v = place(load) < depth ? values[tile][load] : uint4{};
+        if (NORMED) {
+          weigh(v.x, scales[load].x, squares[tile]), weigh(v.y, scales[load].y, squares[tile]);
+          weigh(v.z, scales[load].z, squares[tile]), weigh(v.w, scales[load].w, squares[tile]);
         }
-        multiply(sums[tile], lows[load].x, highs[load].x, lows[load].y, highs[load].y, values.x, values.y);
-        multiply(sums[tile], lows[load].z, highs[load].z, lows[load].w, highs[load].w, values.z, values.w);
+        multiply(sums[tile], lows[load].x, highs[load].x, lows[load].y, highs[load].y, v.x, v.y);
+        multiply(sums[tile], lows[load].z, highs[load].z, lows[load].w, highs[load].w, v.z, v.w);
       }
     }
   }

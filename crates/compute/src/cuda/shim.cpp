@@ -34,6 +34,7 @@ CALL(claim_stream, (int device), {
 })
 
 CALL(release_cached_memory, (int), c10::cuda::CUDACachingAllocator::emptyCache())
+CALL(prioritize, (int level), c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(-level)))
 CALL(current_stream, (void **stream), *stream = c10::cuda::getCurrentCUDAStream().stream())
 CALL(copy_without_waiting, (at::Tensor *to, at::Tensor *from), to->copy_(*from, true))
 

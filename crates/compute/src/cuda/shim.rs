@@ -66,6 +66,11 @@ pub fn release_cached_memory() {
     }
 }
 
+pub fn prioritize(level: u8) -> Result<()> {
+    // SAFETY: it takes one int.
+    unsafe { call(c"prioritize", c_int::from(level)) }
+}
+
 pub fn current_stream() -> Result<*mut c_void> {
     let mut stream = null_mut();
     // SAFETY: it writes one pointer.
