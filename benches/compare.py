@@ -4,6 +4,7 @@ Each round runs the peer and then omnistage on the same inputs, since a shared m
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import re
@@ -106,7 +107,7 @@ class Comparison:
 
 def hops() -> Round:
     """Against the better of the two peers."""
-    theirs = subprocess.check_output([sys.executable, Path(__file__).with_name("peer_hop.py")], text=True)
+    theirs = subprocess.check_output([sys.executable, Path(__file__).with_name("peer_hop.py")], text=True, timeout=40)
     ours = subprocess.check_output([PROGRAM, "bench", "hop"], text=True)
 
     def best(output: str, size: int) -> float:
@@ -127,7 +128,10 @@ def main() -> None:
             compare = Comparison(re.findall(r"listening on (\S+)", log)[0])
             for topic in TOPICS[:rounds]:
                 measures = compare.decode(1) | compare.decode(8) | compare.speech() | compare.spoken_reply(topic)
-                for name, pair in (measures | hops()).items():
+                # The peers' transports now and then hang, which should not cost the other rows.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    measures |= hops()
+                for name, pair in measures.items():
                     results[name].append(pair)
         finally:
             server.terminate()
