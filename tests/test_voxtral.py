@@ -54,10 +54,10 @@ def test_max_tokens_counts_frames_and_replaces_the_cap(server):
 
 
 def test_raw_audio_that_is_cut_at_the_cap_does_not_end_cleanly(server):
-    with server.open(SPEECH, {"input": "Hi there", "ignore_eos": True, "response_format": "pcm"}) as response:
+    with server.open(SPEECH, {"input": "Hi there", "ignore_eos": True, "response_format": "wav"}) as response:
         with pytest.raises(http.client.IncompleteRead) as cut:
             response.read()
-    assert len(cut.value.partial) == 2 * 70 * SAMPLES_PER_FRAME
+    assert len(cut.value.partial) == 44 + 2 * 70 * SAMPLES_PER_FRAME
 
 
 def test_end_audio_stops_and_gives_no_frame(server):
