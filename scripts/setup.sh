@@ -11,7 +11,7 @@ flock 9
 
 missing=()
 command -v c++ >/dev/null || missing+=(g++)
-for program in make ffmpeg; do
+for program in make cmake ffmpeg; do
   command -v $program >/dev/null || missing+=("$program")
 done
 python3 -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3-venv)

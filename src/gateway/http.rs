@@ -12,8 +12,8 @@ use actix_web::web::{self, Data};
 use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Resource, Route};
 use anyhow::Result;
 
-use super::api::{ApiError, chat, images, operations, speech, videos};
-use super::{Gateway, Origin};
+use super::api::{ApiError, chat, images, operations, sockets, speech, transcriptions, videos};
+use super::{Gateway, Origin, console};
 
 /// Left to itself the kernel buffers minutes of audio for a client that has stopped reading.
 const SEND_BUFFER_BYTES: usize = 128 << 10;
@@ -44,6 +44,9 @@ pub fn server(gateway: Arc<Gateway>, listener: TcpListener) -> Result<Server> {
             .service(resource("/health", web::get().to(operations::health)))
             .service(resource("/ready", web::get().to(operations::ready)))
             .service(resource("/metrics", web::get().to(operations::metrics)))
+            .configure(transcriptions::routes)
+            .configure(sockets::routes)
+            .configure(console::routes)
             .default_service(web::to(async |request| no_route(StatusCode::NOT_FOUND, &request)))
     };
     let workers = std::thread::available_parallelism()?.get().div_ceil(2).min(4);
@@ -53,7 +56,7 @@ pub fn server(gateway: Arc<Gateway>, listener: TcpListener) -> Result<Server> {
     Ok(server.listen(listener)?.run())
 }
 
-fn resource(path: &str, route: Route) -> Resource {
+pub(super) fn resource(path: &str, route: Route) -> Resource {
     web::resource(path)
         .route(route)
         .default_service(web::to(async |request| no_route(StatusCode::METHOD_NOT_ALLOWED, &request)))

@@ -123,7 +123,7 @@ impl Jobs {
                         file = written.map_err(Fault::internal)?.map_err(Fault::internal)?;
                     }
                     Event::Done(_) => return Ok((file.into_temp_path(), size)),
-                    Event::Text(_) => {}
+                    Event::Text(_) | Event::Mark(_) => {}
                 }
             }
         }

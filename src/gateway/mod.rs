@@ -2,6 +2,7 @@
 
 mod actor;
 pub mod api;
+mod console;
 pub mod http;
 mod jobs;
 pub mod metrics;

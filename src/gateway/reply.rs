@@ -3,7 +3,7 @@
 use actix::Addr;
 use bytes::Bytes;
 use metrics::{counter, histogram};
-use plane::{Ending, Fault, FaultKind, Finish, Itinerary, Notice, Payload};
+use plane::{Ending, Fault, FaultKind, Finish, Itinerary, Mark, Notice, Payload};
 use tokio::sync::oneshot;
 
 use super::Origin;
@@ -11,6 +11,7 @@ use super::actor::{Delivery, Next, Open, Switchboard};
 
 pub enum Event {
     Text(String),
+    Mark(Mark),
     /// Part of the speech, the clip or the image.
     File(Bytes),
     Progress(Progress),
@@ -126,7 +127,7 @@ impl Reply {
                 match event {
                     Event::Text(piece) => text.push_str(&piece),
                     Event::File(bytes) => file.extend_from_slice(&bytes),
-                    Event::Progress(_) => {}
+                    Event::Mark(_) | Event::Progress(_) => {}
                     Event::Done(ending) => return Ok((text, file, ending)),
                 }
             }
@@ -144,11 +145,12 @@ impl Reply {
         let (mut events, elapsed) = (Vec::new(), self.origin.arrived.elapsed());
         for (leg, payload) in outputs {
             match payload {
-                Payload::Token { text, .. } => {
+                Payload::Token { text, marks, .. } => {
                     if !std::mem::replace(&mut self.has_text, true) {
                         histogram!("omnistage_first_token_seconds").record(elapsed);
                     }
                     events.extend((!text.is_empty()).then_some(Event::Text(text)));
+                    events.extend(marks.into_iter().map(Event::Mark));
                 }
                 Payload::Bytes(bytes) => {
                     if std::mem::take(&mut self.awaits_audio) {

@@ -90,7 +90,10 @@ impl Autoregressive for Hasher {
         state.keys.push(drawn);
         state.left -= 1;
         let end = (state.left == 0).then_some(Payload::End(Ending::default()));
-        Ok([Payload::Token { id: drawn as u32, text: String::new() }].into_iter().chain(end).collect())
+        Ok([Payload::Token { id: drawn as u32, text: String::new(), marks: Vec::new() }]
+            .into_iter()
+            .chain(end)
+            .collect())
     }
 }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{FrameFormat, Notice, Snapshot};
+use crate::{FrameFormat, Heard, Notice, Snapshot, ToolCall};
 
 /// The credit that a chunk costs on top of its content, so that a window also bounds the number of chunks.
 pub const CHUNK_OVERHEAD: u64 = 64;
@@ -20,7 +20,7 @@ pub struct Chunk<T = RawTensor> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Payload<T = RawTensor> {
     /// A token of the reply, with the text that it settles.
-    Token { id: u32, text: String },
+    Token { id: u32, text: String, marks: Vec<Mark> },
     /// What the next model starts from, such as embeddings. It goes to workers alone, and moves no offset.
     Conditioning { name: String, tensor: T },
     /// Codes or latents, a row per frame. `pause_ms` of silence come first; `closes` marks the end of a phrase.
@@ -37,6 +37,22 @@ pub enum Payload<T = RawTensor> {
     Bytes(T),
     /// The last chunk of every stream that did not fail. It needs no credit.
     End(Ending),
+}
+
+/// What a token settles besides text. It follows that text, and is never spoken.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Mark {
+    Call(ToolCall),
+    Heard(Heard),
+}
+
+impl Mark {
+    fn cost(&self) -> u64 {
+        match self {
+            Self::Call(call) => call.bytes(),
+            Self::Heard(_) => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,7 +91,7 @@ impl<T> Payload<T> {
 
     pub fn try_map<U, E>(self, convert: impl FnOnce(T) -> Result<U, E>) -> Result<Payload<U>, E> {
         Ok(match self {
-            Self::Token { id, text } => Payload::Token { id, text },
+            Self::Token { id, text, marks } => Payload::Token { id, text, marks },
             Self::Conditioning { name, tensor } => Payload::Conditioning { name, tensor: convert(tensor)? },
             Self::Frames { frames, pause_ms, closes } => Payload::Frames { frames: convert(frames)?, pause_ms, closes },
             Self::Samples { samples, rate } => Payload::Samples { samples: convert(samples)?, rate },
@@ -108,7 +124,9 @@ impl<T: Measured> Payload<T> {
     pub fn cost(&self) -> u64 {
         match self {
             Self::End(_) => 0,
-            Self::Token { text, .. } => CHUNK_OVERHEAD + text.len() as u64,
+            Self::Token { text, marks, .. } => {
+                CHUNK_OVERHEAD + text.len() as u64 + marks.iter().map(Mark::cost).sum::<u64>()
+            }
             _ => CHUNK_OVERHEAD + self.tensor().map_or(0, T::bytes),
         }
     }

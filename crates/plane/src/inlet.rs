@@ -70,7 +70,7 @@ mod tests {
     use crate::Payload;
 
     fn token(seq: u64, offset: u64) -> Chunk {
-        Chunk { seq, offset, payload: Payload::Token { id: 0, text: "x".repeat(36) } }
+        Chunk { seq, offset, payload: Payload::Token { id: 0, text: "x".repeat(36), marks: Vec::new() } }
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Clip, Fault, Media, RawTensor, Snapshot, Turn};
+use crate::{Clip, Fault, Media, RawTensor, Snapshot, Speech, Tools, Transcription, Turn};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -10,6 +10,9 @@ pub struct Job {
     pub sampling: Sampling,
     pub speech: Option<Speech>,
     pub clip: Option<Clip>,
+    pub tools: Tools,
+    /// Absent when the words are for a thinker, and not for the client.
+    pub transcription: Option<Transcription>,
     /// The tokens that an earlier attempt produced. The stage gives them again, and goes on from there.
     pub journal: Vec<u32>,
     /// The latest that an earlier attempt sent. The stage goes on from its step.
@@ -28,13 +31,6 @@ pub enum Input {
         parts: Vec<Media>,
         tracks: Vec<RawTensor>,
     },
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Speech {
-    pub voice: Option<String>,
-    pub speed: Option<f32>,
-    pub format: String,
 }
 
 /// A stage's generation options. One that is absent takes the model's default.

@@ -162,6 +162,7 @@ impl Completion {
                 (json!({"content": text, "audio": audio("transcript", text.clone())}), None)
             }
             Event::Text(text) => (json!({"content": text}), None),
+            Event::Mark(_) => return Bytes::new(),
             Event::Progress(progress) => {
                 let mut video = self.video.as_ref().map(|video| video.to_json(progress.prompt_cut)).unwrap_or_default();
                 video["progress"] = progress.percent.into();

@@ -9,8 +9,10 @@ pub mod images;
 mod messages;
 pub mod operations;
 mod plan;
+pub mod sockets;
 pub mod speech;
 mod streaming;
+pub mod transcriptions;
 pub mod videos;
 
 pub use error::ApiError;

@@ -70,7 +70,7 @@ pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Paylo
 
 fn to_json(event: Event) -> Option<Value> {
     match event {
-        Event::Text(_) | Event::Progress(_) => None,
+        Event::Text(_) | Event::Mark(_) | Event::Progress(_) => None,
         Event::File(bytes) => Some(json!({"type": "speech.audio.delta", "audio": BASE64_STANDARD.encode(bytes)})),
         Event::Done(ending) => {
             let (input, output) = (ending.input_tokens, ending.output_tokens);

@@ -53,7 +53,7 @@ impl Reply {
         };
         self.decoded_bytes += text.len();
         let (text, stopped) = self.stops.push(&text, is_last);
-        let mut outputs = vec![Payload::Token { id, text }];
+        let mut outputs = vec![Payload::Token { id, text, marks: Vec::new() }];
         if is_last || stopped {
             let finish = if stopped || is_stop_token { Finish::Stop } else { Finish::Length };
             outputs.push(Payload::End(Ending {

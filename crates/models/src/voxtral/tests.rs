@@ -68,7 +68,7 @@ fn two_voices_in_one_batch_get_their_own_codes_for_every_prefill_chunk() {
 
 /// Plays the engine for a model that says two frames for each part. Gives the parts' keys, and the ending.
 fn parts(mut state: Speaking, fragments: &[&str]) -> (Vec<Vec<u64>>, Ending) {
-    let tokens = fragments.iter().map(|&text| Payload::Token { id: 0, text: text.into() });
+    let tokens = fragments.iter().map(|&text| Payload::Token { id: 0, text: text.into(), marks: Vec::new() });
     let (mut input, mut prompts, mut turn) = (tokens.chain([Payload::End(Ending::default())]), Vec::new(), 0);
     loop {
         while state.need() == Need::Input {

@@ -78,7 +78,7 @@ impl Toy {
     /// Chunks have any size, so two attempts cut the same bytes in different places.
     pub fn step(&mut self, size: usize) -> Payload {
         if let Some(id) = self.tokens.pop_front() {
-            return Payload::Token { id, text: "word".into() };
+            return Payload::Token { id, text: "word".into(), marks: Vec::new() };
         }
         let size = (1 + size % MAX_CHUNK).min(self.bytes.len());
         match size {
