@@ -11,7 +11,7 @@ use crate::gateway::Gateway;
 use crate::pipeline::{Pipeline, Stage};
 
 /// Clients that were written for OpenAI ask for these, and get the served pipeline and its default voice.
-const STOCK_MODELS: [&str; 4] = ["gpt-", "tts-", "default", "omnistage"];
+const STOCK_MODELS: [&str; 5] = ["gpt-", "tts-", "whisper-", "default", "omnistage"];
 pub const STOCK_VOICES: [&str; 14] = [
     "default", "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer",
     "verse",
