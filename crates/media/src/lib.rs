@@ -11,4 +11,5 @@ pub mod wav;
 
 pub use encoder::{AudioEncoder, AudioFormat, MP3_BYTES_PER_SECOND, PCM_RATE};
 pub use mp4::Mp4Encoder;
+pub use resampler::Resampler;
 pub use still::ImageFormat;

@@ -155,7 +155,7 @@ impl<'a> Plan<'a> {
         if let Some(speed) = speed.filter(|speed| !(0.25..=4.0).contains(speed)) {
             return Err(fields.invalid("speed", format_args!("must be between 0.25 and 4.0, got {speed}")));
         }
-        self.speech = Some(Speech { voice: None, speed, format: name });
+        self.speech = Some(Speech { speed, format: name, ..Speech::default() });
         self.read_voice(fields).await.map(|()| parsed)
     }
 

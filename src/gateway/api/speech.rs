@@ -17,7 +17,7 @@ const MAX_CHARACTERS: usize = 4096;
 
 pub struct Request {
     pub itinerary: Itinerary,
-    format: AudioFormat,
+    pub format: AudioFormat,
     as_events: bool,
 }
 
