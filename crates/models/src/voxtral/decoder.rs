@@ -141,7 +141,7 @@ impl Model for Decoder {
     fn profile(&self) -> Profile {
         let rate = self.format.rate;
         let window = (4 * u64::from(rate) * WINDOW_SECONDS).max(2 * self.format.cost(CHUNKS[0]));
-        Profile { window, units_per_second: Some(rate.into()), voices: Vec::new() }
+        Profile { window, units_per_second: Some(rate.into()), ..Profile::default() }
     }
 
     fn intake(&self) -> Intake<Decoding> {

@@ -65,7 +65,7 @@ impl Model for Talker {
     fn profile(&self) -> Profile {
         let rate = self.prompter.frame_rate;
         let window = step_cost(self.codebooks) * (WINDOW_SECONDS * rate).max(2.0) as u64;
-        Profile { window, units_per_second: Some(rate), voices: self.prompter.voice_names() }
+        Profile { window, units_per_second: Some(rate), voices: self.prompter.voice_names(), ..Profile::default() }
     }
 
     fn intake(&self) -> Intake<Speaking> {
