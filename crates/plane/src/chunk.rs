@@ -43,6 +43,8 @@ pub enum Payload<T = RawTensor> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Mark {
     Call(ToolCall),
+    /// The text of a call that is not made, since it was cut or no call is allowed.
+    Discarded(String),
     Heard(Heard),
 }
 
@@ -50,6 +52,7 @@ impl Mark {
     fn cost(&self) -> u64 {
         match self {
             Self::Call(call) => call.bytes(),
+            Self::Discarded(text) => text.len() as u64,
             Self::Heard(_) => 0,
         }
     }

@@ -2,10 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+use crate::ToolCall;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Turn {
     pub role: String,
     pub content: Content,
+    pub name: Option<String>,
+    /// An assistant's calls, each with its id.
+    pub calls: Vec<(String, ToolCall)>,
+    /// The id of the call that a tool answers.
+    pub answers: Option<String>,
 }
 
 /// Chat templates tell a string from a list that holds one.
@@ -51,9 +58,19 @@ impl Media {
 }
 
 impl Turn {
+    pub fn uses_tools(&self) -> bool {
+        !self.calls.is_empty() || self.answers.is_some()
+    }
+
     pub fn media(&self) -> impl Iterator<Item = &Media> {
         let parts = if let Content::Parts(parts) = &self.content { &parts[..] } else { &[] };
         parts.iter().filter_map(|part| if let Part::Media(media) = part { Some(media) } else { None })
+    }
+}
+
+impl Default for Content {
+    fn default() -> Self {
+        "".into()
     }
 }
 

@@ -6,6 +6,19 @@ use serde::{Deserialize, Serialize};
 pub struct Tools {
     /// Each as JSON, in the form that chat templates take.
     pub definitions: Vec<String>,
+    pub names: Vec<String>,
+    pub choice: ToolChoice,
+    /// The reply ends with its first call.
+    pub single: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -13,6 +26,13 @@ pub struct ToolCall {
     pub name: String,
     /// A JSON object.
     pub arguments: String,
+}
+
+impl Tools {
+    /// The definitions that the model is shown.
+    pub fn offered(&self) -> &[String] {
+        if self.choice == ToolChoice::None { &[] } else { &self.definitions }
+    }
 }
 
 impl ToolCall {

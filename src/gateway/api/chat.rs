@@ -6,7 +6,7 @@ use base64::prelude::*;
 use bytes::Bytes;
 use media::AudioFormat;
 use models::Actor;
-use plane::{ClipFile, Ending, Fault, Itinerary};
+use plane::{ClipFile, Ending, Fault, Finish, Input, Itinerary, Mark, ToolCall};
 use serde_json::{Value, json};
 
 use super::clip::Description;
@@ -14,6 +14,7 @@ use super::fields::MAX_BODY_BYTES;
 use super::messages::Messages;
 use super::plan::{Branch, Plan};
 use super::streaming::{event_stream, respond, server_sent_event};
+use super::tools::read_tools;
 use super::{ApiError, Fields, unix_time};
 use crate::gateway::{Event, Gateway, Origin, Reply};
 
@@ -43,6 +44,10 @@ impl Request {
         };
         let mut plan = Plan::new(gateway, &mut fields, Actor::Thinker, branches, param)?;
         let messages = Messages::read(&mut fields, plan.encoder().is_some())?;
+        let tools = read_tools(&mut fields)?;
+        if filmed && !tools.offered().is_empty() {
+            Err(fields.invalid("tools", "cannot go with video, since a call leaves nothing to film"))?;
+        }
         let format = match (spoken, fields.object("audio")?) {
             (false, None) => None,
             (false, Some(_)) => Err(fields.invalid("audio", "has no effect unless `modalities` holds audio"))?,
@@ -69,34 +74,30 @@ impl Request {
         let mut stream_options = fields.object("stream_options")?.unwrap_or_default();
         let (stream, include_usage) =
             (fields.take("stream")?.unwrap_or(false), stream_options.take("include_usage")?.unwrap_or(false));
-        stream_options.allow("include_obfuscation", &[json!(false)])?;
+        stream_options.allow("include_obfuscation", &[json!(false), json!(true)])?;
         stream_options.finish()?;
         allow_neutral_options(&mut fields)?;
         fields.finish()?;
         let (turns, media) = messages.decode(&gateway.pipeline.config.media_hosts).await?;
-        Ok(Self {
-            model: plan.model.clone(),
-            itinerary: plan.chat_itinerary(turns, media),
-            format,
-            video,
-            stream,
-            include_usage,
-        })
+        let (model, mut itinerary) = (plan.model.clone(), plan.chat_itinerary(turns, media));
+        if let Some(thinker) = itinerary.iter_mut().find(|leg| matches!(leg.job.input, Input::Chat(_))) {
+            thinker.job.tools = tools;
+        }
+        Ok(Self { itinerary, model, format, video, stream, include_usage })
     }
 }
 
 fn allow_neutral_options(fields: &mut Fields) -> Result<(), Fault> {
-    let options: [(&str, &[Value]); 10] = [
+    // These bear on billing, storage and speed at OpenAI, and on nothing in the reply.
+    fields.skip(&["store", "service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options"]);
+    let options: [(&str, &[Value]); 7] = [
         ("n", &[json!(1)]),
         ("logprobs", &[json!(false)]),
         ("top_logprobs", &[json!(0)]),
         ("logit_bias", &[json!({})]),
         ("response_format", &[json!({"type": "text"})]),
-        ("tools", &[json!([])]),
-        ("tool_choice", &[json!("none"), json!("auto")]),
-        ("parallel_tool_calls", &[json!(false), json!(true)]),
-        ("store", &[json!(false)]),
-        ("service_tier", &[json!("auto"), json!("default")]),
+        ("functions", &[json!([])]),
+        ("verbosity", &[json!("medium")]),
     ];
     options.into_iter().try_for_each(|(name, neutral)| fields.allow(name, neutral))
 }
@@ -108,8 +109,16 @@ pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Paylo
     let Request { itinerary, model, format, video, stream, include_usage } =
         Request::read(&gateway, Fields::receive_up_to(body, limit).await?).await?;
     let reply = gateway.open(*origin, itinerary).await?;
-    let mut completion =
-        Completion { id: origin.id(), created: unix_time(), model, format, video, include_usage, begun: false };
+    let mut completion = Completion {
+        id: origin.id(),
+        created: unix_time(),
+        model,
+        format,
+        video,
+        include_usage,
+        begun: false,
+        calls: 0,
+    };
     if stream {
         let on_fault = |error: ApiError| Ok(server_sent_event(json!({"error": error.to_json()})));
         return Ok(respond(event_stream(), reply, move |event| completion.chunk(event), on_fault));
@@ -125,6 +134,7 @@ struct Completion {
     video: Option<Description>,
     include_usage: bool,
     begun: bool,
+    calls: usize,
 }
 
 impl Completion {
@@ -140,9 +150,35 @@ impl Completion {
         json!({"id": format!("audio-{}", self.id), "data": BASE64_STANDARD.encode(bytes), "transcript": transcript, "expires_at": self.created})
     }
 
-    async fn whole(&self, mut reply: Reply) -> Result<Value, Fault> {
-        let (text, mut file, ending) = reply.collect(|_| Ok(())).await?;
-        let mut message = json!({"role": "assistant", "content": text, "refusal": null});
+    fn call(&mut self, ToolCall { name, arguments }: ToolCall) -> Value {
+        self.calls += 1;
+        let id = format!("call_{}_{}", self.id, self.calls);
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+    }
+
+    fn finish_reason(&self, Ending { finish, .. }: Ending) -> Value {
+        if finish == Finish::Stop && self.calls > 0 { json!("tool_calls") } else { json!(finish) }
+    }
+
+    async fn whole(&mut self, mut reply: Reply) -> Result<Value, Fault> {
+        let (mut calls, mut discarded) = (Vec::new(), String::new());
+        let note = |event: &Event| {
+            match event {
+                Event::Mark(Mark::Call(call)) => calls.push(self.call(call.clone())),
+                Event::Mark(Mark::Discarded(text)) => discarded.push_str(text),
+                _ => {}
+            }
+            Ok(())
+        };
+        let (text, mut file, ending) = reply.collect(note).await?;
+        let content = (calls.is_empty() || !text.is_empty()).then_some(&text);
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        if !discarded.is_empty() {
+            message["discarded_tool_call"] = discarded.into();
+        }
         if let Some(format) = self.format {
             format.seal(&mut file);
             message["audio"] = self.audio(&file, &text);
@@ -151,7 +187,8 @@ impl Completion {
             message["video"] = video.to_json(reply.progress.prompt_cut);
             message["video"]["data"] = BASE64_STANDARD.encode(&file).into();
         }
-        let choice = json!({"index": 0, "message": message, "finish_reason": ending.finish, "logprobs": null});
+        let choice =
+            json!({"index": 0, "message": message, "finish_reason": self.finish_reason(ending), "logprobs": null});
         Ok(self.wrap("chat.completion", json!([choice]), Some(ending)))
     }
 
@@ -162,6 +199,12 @@ impl Completion {
                 (json!({"content": text, "audio": audio("transcript", text.clone())}), None)
             }
             Event::Text(text) => (json!({"content": text}), None),
+            Event::Mark(Mark::Call(call)) => {
+                let mut call = self.call(call);
+                call["index"] = (self.calls - 1).into();
+                (json!({"tool_calls": [call]}), None)
+            }
+            Event::Mark(Mark::Discarded(text)) => (json!({"discarded_tool_call": text}), None),
             Event::Mark(_) => return Bytes::new(),
             Event::Progress(progress) => {
                 let mut video = self.video.as_ref().map(|video| video.to_json(progress.prompt_cut)).unwrap_or_default();
@@ -180,7 +223,8 @@ impl Completion {
         if !std::mem::replace(&mut self.begun, true) {
             delta["role"] = "assistant".into();
         }
-        let choice = json!({"index": 0, "delta": delta, "finish_reason": ending.map(|ending| ending.finish)});
+        let choice =
+            json!({"index": 0, "delta": delta, "finish_reason": ending.map(|ending| self.finish_reason(ending))});
         let chunk = |choices, usage| server_sent_event(self.wrap("chat.completion.chunk", choices, usage));
         let usage = ending.filter(|_| self.include_usage).map(|ending| chunk(json!([]), Some(ending)));
         let done = ending.map(|_| server_sent_event("[DONE]"));

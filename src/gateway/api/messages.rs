@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::Fields;
 use super::attachments::{self, Attachment, Kind, VideoOptions};
 use super::fields::MAX_BODY_BYTES;
+use super::tools::read_call;
 
 const MAX_MESSAGES: usize = 4096;
 const MAX_ATTACHMENTS: usize = 32;
@@ -43,18 +44,32 @@ impl Messages {
     }
 
     fn read_turn(&mut self, mut message: Fields) -> Result<(), Fault> {
-        let role = match message.require::<String>("role")?.as_str() {
+        let role: String = match message.require::<String>("role")?.as_str() {
             "developer" => "system".into(),
-            role @ ("system" | "user" | "assistant") => role.into(),
+            role @ ("system" | "user" | "assistant" | "tool") => role.into(),
             other => {
-                return Err(message
-                    .invalid("role", format_args!("must be system, developer, user or assistant, got {other:?}")));
+                return Err(message.invalid(
+                    "role",
+                    format_args!("must be system, developer, user, assistant or tool, got {other:?}"),
+                ));
             }
         };
-        // A reply that is sent back as it came has its words in both places.
-        let transcript =
-            message.take::<Value>("audio")?.and_then(|mut audio| audio.get_mut("transcript").map(Value::take));
-        let content = match message.take("content")?.or(transcript) {
+        let listed: Vec<Value> = message.take("tool_calls")?.unwrap_or_default();
+        if role != "assistant" && !listed.is_empty() {
+            return Err(message.invalid("tool_calls", "is only for the role assistant"));
+        }
+        let call = |(index, call)| read_call(message.nested(&format!("tool_calls[{index}]"), call)?);
+        let calls = listed.into_iter().enumerate().map(call).collect::<Result<Vec<_>, _>>()?;
+        let answers: Option<String> = (role == "tool").then(|| message.require("tool_call_id")).transpose()?;
+        let name: Option<String> = message.take("name")?;
+        let labels = calls.iter().flat_map(|(id, call)| [id, &call.name, &call.arguments]).chain(&answers).chain(&name);
+        self.text_bytes += labels.map(String::len).sum::<usize>();
+        // A reply that is sent back as it came has its words in both places, or has none.
+        let said = match message.take::<Value>("audio")? {
+            Some(mut audio) => audio.get_mut("transcript").map(Value::take),
+            None => message.take("refusal")?.or((role == "assistant").then(|| json!(""))),
+        };
+        let content = match message.take("content")?.or(said).or((!calls.is_empty()).then(|| json!(""))) {
             Some(Value::String(text)) => Content::Text(self.count(text)),
             Some(Value::Array(parts)) => {
                 let part = |(index, part)| self.read_part(message.nested(&format!("content[{index}]"), part)?);
@@ -62,9 +77,8 @@ impl Messages {
             }
             _ => return Err(message.invalid("content", "must be a string or a list of parts")),
         };
-        message.skip(&["name", "annotations", "refusal"]);
-        message.allow("tool_calls", &[json!([])])?;
-        message.finish().map(|()| self.turns.push(Turn { role, content }))
+        message.skip(&["annotations", "refusal", "parsed", "reasoning_content", "discarded_tool_call"]);
+        message.finish().map(|()| self.turns.push(Turn { role, content, name, calls, answers }))
     }
 
     fn count(&mut self, text: String) -> String {
@@ -75,9 +89,11 @@ impl Messages {
 
     fn read_part(&mut self, mut part: Fields) -> Result<Part, Fault> {
         let name: String = part.require("type")?;
+        // Every prefix is cached.
+        part.skip(&["prompt_cache_breakpoint", "cache_control"]);
         let (kind, key) = match name.as_str() {
-            "text" => {
-                let text = self.count(part.require("text")?);
+            "text" | "refusal" => {
+                let text = self.count(part.require(&name)?);
                 return part.finish().map(|()| Part::Text(text));
             }
             other if !self.takes_media => {

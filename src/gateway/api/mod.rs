@@ -12,6 +12,7 @@ mod plan;
 pub mod sockets;
 pub mod speech;
 mod streaming;
+mod tools;
 pub mod transcriptions;
 pub mod videos;
 

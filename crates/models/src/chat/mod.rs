@@ -1,26 +1,33 @@
 //! What every thinker shares: the prompt format of its checkpoint, and the making of a reply from tokens.
 
+mod calls;
+#[cfg(test)]
+mod calls_tests;
 mod conversation;
+mod listening;
 mod reply;
 mod stop;
 mod template;
+mod tojson;
 mod vocabulary;
 
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use compute::Strategy;
-use plane::{CHUNK_OVERHEAD, Content, Fault, Input, Job, Part, Sampling, Turn};
+use plane::{CHUNK_OVERHEAD, Fault, Input, Job, Sampling, ToolCall, Turn};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenizers::{EncodeOptions, Tokenizer};
+use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
 
 pub use conversation::Conversation;
+pub use listening::Dialogue;
 pub use reply::Reply;
-pub(crate) use template::Template;
+pub(crate) use template::{TOOL_TEMPLATE, Template};
 pub(crate) use vocabulary::{byte_level_tokenizer, made_up_tokenizer};
 
 use crate::files::read_optional_json;
+use calls::Calls;
 
 const DEFAULT_MAX_TOKENS: usize = 2048;
 /// Above the longest token of any vocabulary in use.
@@ -48,6 +55,8 @@ pub struct ChatFormat {
     tokenizer: Tokenizer,
     template: Template,
     stop_tokens: Vec<u32>,
+    /// The tags of a call that are special tokens, which decode to nothing.
+    hidden_tags: Vec<(u32, &'static str)>,
     defaults: Sampling,
     vocabulary: usize,
     context: usize,
@@ -92,7 +101,12 @@ impl ChatFormat {
             (defaults.temperature, defaults.top_k, defaults.top_p) =
                 (generation.temperature.or(Some(1.0)), generation.top_k, generation.top_p);
         }
-        Ok(Self { tokenizer, template, stop_tokens, defaults, vocabulary, context })
+        let hidden = |tag| {
+            let id = tokenizer.token_to_id(tag)?;
+            tokenizer.decode(&[id], &DecodeOptions::default()).ok()?.is_empty().then_some((id, tag))
+        };
+        let hidden_tags = [calls::OPEN, calls::CLOSE].into_iter().filter_map(hidden).collect();
+        Ok(Self { tokenizer, template, stop_tokens, hidden_tags, defaults, vocabulary, context })
     }
 
     /// Credit for a whole reply, so that a thinker never waits for the stages that wait for it.
@@ -100,30 +114,27 @@ impl ChatFormat {
         self.context as u64 * (CHUNK_OVERHEAD + MAX_TOKEN_BYTES as u64)
     }
 
-    /// Validates a job for a model that reads only text.
-    pub fn begin(&self, job: Job) -> Result<Conversation, Fault> {
-        let message = |Turn { role, content }: &Turn| {
-            let text = |part: &Part| match part {
-                Part::Text(text) => Ok(text.clone()),
-                Part::Media(media) => {
-                    Err(Fault::invalid(&media.param, "must be text, as this model takes nothing else"))
-                }
-            };
-            let content = match content {
-                Content::Text(text) => text.clone(),
-                Content::Parts(parts) => parts.iter().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"),
-            };
-            Ok(json!({"role": role, "content": content}))
-        };
-        let prompt = self.encode(&turns(&job)?.iter().map(message).collect::<Result<Vec<_>, Fault>>()?)?;
-        self.converse(job, &prompt)
+    /// The prompt's tokens. `content` gives a turn's content as the template takes it.
+    pub(crate) fn encode<'a>(
+        &self,
+        job: &'a Job,
+        mut content: impl FnMut(&'a Turn) -> Value,
+    ) -> Result<Vec<u32>, Fault> {
+        let (turns, offered) = (turns(job)?, job.tools.offered());
+        let uses_tools = !offered.is_empty() || turns.iter().any(Turn::uses_tools);
+        if uses_tools && self.template.call_form.is_none() {
+            let param = if offered.is_empty() { "messages" } else { "tools" };
+            let problem = "needs a model that calls tools, and this one's chat template has none in a supported form";
+            return Err(Fault::invalid(param, problem));
+        }
+        let messages: Vec<_> = turns.iter().map(|turn| message(turn, content(turn))).collect();
+        let tools: Vec<_> = offered.iter().map(|tool| parse(tool)).collect();
+        self.tokenize(&self.template.render(&messages, uses_tools.then_some(&tools))?)
     }
 
-    /// `messages` are as the template takes them.
-    pub(crate) fn encode(&self, messages: &[Value]) -> Result<Vec<u32>, Fault> {
-        let text = self.template.render(messages)?;
+    pub(crate) fn tokenize(&self, text: &str) -> Result<Vec<u32>, Fault> {
         let options = EncodeOptions::no_specials().without_padding().without_truncation();
-        let encoded = self.tokenizer.encode(text.as_str(), &options).wait().map_err(Fault::internal)?;
+        let encoded = self.tokenizer.encode(text, &options).wait().map_err(Fault::internal)?;
         Ok(encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect())
     }
 
@@ -139,7 +150,11 @@ impl ChatFormat {
 
     /// Checks that the prompt and the reply to come fit the model.
     pub(crate) fn converse(&self, job: Job, prompt: &[u32]) -> Result<Conversation, Fault> {
-        if let Some(id) = prompt.iter().chain(&job.journal).find(|&&id| id as usize >= self.vocabulary) {
+        let form = self.template.call_form.filter(|_| !job.tools.definitions.is_empty());
+        let opening = form.map(|form| form.opening(&job.tools.choice)).filter(|opening| !opening.is_empty());
+        let opening = opening.map_or(Ok(Vec::new()), |opening| self.tokenize(&opening))?;
+        let mut given = std::cmp::max_by_key(opening, job.journal, Vec::len);
+        if let Some(id) = prompt.iter().chain(&given).find(|&&id| id as usize >= self.vocabulary) {
             return Err(Fault::invalid(
                 "messages",
                 format_args!("has the token {id}, which the model has no embedding for"),
@@ -155,8 +170,24 @@ impl ChatFormat {
             );
             return Err(Fault::invalid("max_tokens", problem));
         }
-        Ok(Conversation::new(prompt, Reply::new(self, prompt, sampling, max_tokens), job.journal))
+        given.truncate(max_tokens);
+        let calls = form.map(|form| Calls::new(form, &job.tools));
+        Ok(Conversation::new(prompt, Reply::new(self, prompt, sampling, max_tokens, calls), given))
     }
+}
+
+/// Templates ask whether a key is there, so none is null.
+fn message(turn: &Turn, content: Value) -> Value {
+    let call = |(id, ToolCall { name, arguments }): &(String, ToolCall)| json!({"id": id, "type": "function", "function": {"name": name, "arguments": parse(arguments)}});
+    let calls = (!turn.calls.is_empty()).then(|| turn.calls.iter().map(call).collect::<Vec<_>>());
+    let others = [("name", json!(turn.name)), ("tool_calls", json!(calls)), ("tool_call_id", json!(turn.answers))];
+    let fields = [("role", json!(turn.role)), ("content", content)].into_iter().chain(others);
+    fields.filter(|(_, value)| !value.is_null()).collect()
+}
+
+/// For JSON that the gateway has checked.
+fn parse(json: &str) -> Value {
+    serde_json::from_str(json).unwrap_or_default()
 }
 
 pub(crate) fn turns(job: &Job) -> Result<&[Turn], Fault> {

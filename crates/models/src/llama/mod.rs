@@ -10,16 +10,16 @@ use anyhow::Result;
 use compute::{Checkpoint, Draws, Graphs, KvCache, Layout, Sampler, Span};
 use plane::{Intake, Profile};
 
-use crate::chat::{ChatFormat, Conversation};
+use crate::chat::{ChatFormat, Dialogue, TOOL_TEMPLATE};
 use crate::files::gather_weights;
-use crate::{Autoregressive, Fetch, Model, Output, Spec};
+use crate::{Autoregressive, Fetch, Model, Output, Sequence, Spec};
 use config::Config;
 pub(crate) use network::LayerShape;
 use network::Network;
 
 pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) -> Result<()> {
     // Optional files come first, so a cache that has the rest is whole.
-    for name in ["generation_config.json", "chat_template.jinja"] {
+    for name in ["generation_config.json", "chat_template.jinja", TOOL_TEMPLATE] {
         source.find(&folder.join(name))?;
     }
     for name in ["tokenizer_config.json", "tokenizer.json"].map(|name| folder.join(name)) {
@@ -68,15 +68,15 @@ impl Llama {
 }
 
 impl Model for Llama {
-    type State = Conversation;
+    type State = Dialogue;
 
     fn profile(&self) -> Profile {
         Profile { window: self.format.window(), ..Profile::default() }
     }
 
-    fn intake(&self) -> Intake<Conversation> {
+    fn intake(&self) -> Intake<Dialogue> {
         let format = self.format.clone();
-        Box::new(move |job| format.begin(job))
+        Box::new(move |job| Dialogue::new(&format, job))
     }
 
     fn warm_up(&mut self) -> Result<()> {
@@ -94,15 +94,15 @@ impl Autoregressive for Llama {
         self.cache.blocks()
     }
 
-    fn run(&mut self, states: &[&Conversation], spans: Vec<Span>) -> Result<Vec<i64>> {
-        let rows = states.iter().zip(&spans).flat_map(|(state, span)| &state.keys[span.positions.clone()]);
+    fn run(&mut self, states: &[&Dialogue], spans: Vec<Span>) -> Result<Vec<i64>> {
+        let rows = states.iter().zip(&spans).flat_map(|(state, span)| &state.keys()[span.positions.clone()]);
         let tokens = rows.map(|&token| token as i64).collect();
         let drawing = states.iter().zip(&spans).filter(|(_, span)| span.completes);
-        let samplers: Vec<_> = drawing.map(|(state, _)| &state.reply.sampler).collect();
+        let samplers: Vec<_> = drawing.map(|(state, _)| &state.conversation.reply.sampler).collect();
         self.draw(tokens, spans, samplers)
     }
 
-    fn commit(&self, state: &mut Conversation, drawn: i64) -> Result<Vec<Output>> {
+    fn commit(&self, state: &mut Dialogue, drawn: i64) -> Result<Vec<Output>> {
         state.commit(drawn)
     }
 }

@@ -12,6 +12,9 @@ pub const ROWS: &str = "rows";
 pub const POSITIONS: &str = "positions";
 /// The thinker's hidden state at each media row, if there are any.
 pub const HIDDEN: &str = "hidden";
+/// It says that the reply may have tool calls. A token is then spoken once it or a later one has text, and never if a
+/// mark comes first.
+pub const MAY_CALL: &str = "may_call";
 /// It comes just before the reply's last token, which is never spoken. Without it the talker could not use a token
 /// until it had seen the next.
 pub const CLOSING: &str = "closing";
@@ -24,14 +27,19 @@ pub struct Briefing {
     positions: Positions,
     /// Where the media rows lie in the thinker's sequence.
     pub media_rows: Vec<usize>,
+    may_call: bool,
 }
 
 pub fn conditioning(name: &str, tensor: Tensor) -> Output {
     Output::Conditioning { name: name.into(), tensor }
 }
 
+pub fn signal(name: &str) -> Output {
+    conditioning(name, Tensor::from_slice(&[1u8]))
+}
+
 impl Briefing {
-    pub fn new(config: &Config, prompt: &[Row]) -> Self {
+    pub fn new(config: &Config, prompt: &[Row], may_call: bool) -> Self {
         let (mut kept, mut rows, mut media_rows) = (Vec::new(), Vec::new(), Vec::new());
         let (mut in_user_turn, mut past) = (false, 0);
         for (index, row) in prompt.iter().enumerate() {
@@ -47,12 +55,13 @@ impl Briefing {
                 media_rows.extend(row.media.map(|_| index));
             }
         }
-        Self { rows, positions: Positions::of(&kept), media_rows }
+        Self { rows, positions: Positions::of(&kept), media_rows, may_call }
     }
 
     pub fn into_outputs(self, hidden: Option<Tensor>) -> Vec<Output> {
         let rows = conditioning(ROWS, Tensor::from_slice(self.rows.as_flattened()).view([-1, 2]));
         let positions = conditioning(POSITIONS, Tensor::from_slice(self.positions.prompt.as_flattened()).view([-1, 3]));
-        [rows, positions].into_iter().chain(hidden.map(|hidden| conditioning(HIDDEN, hidden))).collect()
+        let optional = [hidden.map(|hidden| conditioning(HIDDEN, hidden)), self.may_call.then(|| signal(MAY_CALL))];
+        [rows, positions].into_iter().chain(optional.into_iter().flatten()).collect()
     }
 }

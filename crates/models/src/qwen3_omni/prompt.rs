@@ -4,18 +4,19 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
 use anyhow::Result;
-use plane::{Content, Fault, Media, Part, Turn};
+use plane::{Content, Fault, Job, Media, Part, Turn};
 use serde_json::{Value, json};
 
 use super::backbone::Position;
 use super::config::{Config, ThinkerConfig};
 use super::tracks::{Grid, Tracks};
-use crate::chat::{ChatFormat, Template, TokenIds, byte_level_tokenizer, made_up_tokenizer};
+use crate::chat::{self, ChatFormat, Template, TokenIds, byte_level_tokenizer, made_up_tokenizer};
 
 /// How Qwen2's tokenizer splits text.
 const PIECES: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const MADE_UP_TEMPLATE: &str = "\
+    {% for tool in tools or [] %}<tool_call>{{ tool | tojson }}{% endfor %}\
     {% for turn in messages %}<start>{{ turn.role }}{{ '\\n' }}\
     {% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}\
     {% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'audio' %}<hear><audio></hear>\
@@ -74,10 +75,9 @@ impl Row {
     }
 }
 
-pub fn rows(config: &Config, format: &ChatFormat, turns: &[Turn]) -> Result<Vec<Row>, Fault> {
-    let (thinker, parts) = (&config.thinker_config, turns.iter().flat_map(Turn::media).collect::<Vec<_>>());
-    let (tokens, tracks) =
-        (format.encode(&turns.iter().map(message).collect::<Vec<_>>())?, Tracks::measure(config, &parts)?);
+pub fn rows(config: &Config, format: &ChatFormat, job: &Job) -> Result<Vec<Row>, Fault> {
+    let (thinker, parts) = (&config.thinker_config, chat::turns(job)?.iter().flat_map(Turn::media).collect::<Vec<_>>());
+    let (tokens, tracks) = (format.encode(job, content)?, Tracks::measure(config, &parts)?);
     let is_placeholder =
         |id: &u32| [thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id].contains(id);
     if !tokens.iter().copied().filter(is_placeholder).eq(parts.iter().map(|part| placeholder(thinker, part))) {
@@ -110,14 +110,14 @@ fn type_name(part: &Media) -> &'static str {
     part.picture.map_or("audio", |picture| if picture.frames_per_second.is_some() { "video" } else { "image" })
 }
 
-fn message(Turn { role, content }: &Turn) -> Value {
+fn content(turn: &Turn) -> Value {
     let part = |part: &Part| match part {
         Part::Text(text) => json!({"type": "text", "text": text}),
         Part::Media(media) => json!({"type": type_name(media)}),
     };
-    match content {
-        Content::Text(text) => json!({"role": role, "content": text}),
-        Content::Parts(parts) => json!({"role": role, "content": parts.iter().map(part).collect::<Vec<_>>()}),
+    match &turn.content {
+        Content::Text(text) => text.as_str().into(),
+        Content::Parts(parts) => parts.iter().map(part).collect(),
     }
 }
 

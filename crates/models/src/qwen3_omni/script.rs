@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tch::{Kind, Tensor};
 
 use super::backbone::{MediaRows, Position, Rows};
-use super::briefing::{CLOSING, HIDDEN, POSITIONS, ROWS};
+use super::briefing::{CLOSING, HIDDEN, MAY_CALL, POSITIONS, ROWS};
 use super::config::Config;
 use super::prompt::{Positions, key_of};
 use crate::{Options, Output, Sequence, chat, wire};
@@ -76,6 +76,10 @@ pub struct Script {
     media: Option<MediaRows>,
     /// The usable tokens so far.
     text: Vec<u32>,
+    /// Tokens that may turn out to be part of a call, if the reply may have any.
+    unsure: Option<Vec<u32>>,
+    /// The next token is the last.
+    closing: bool,
     text_ended: bool,
     frames: usize,
     /// The codes of the next row, while it waits for its text. Before the first frame, they are the opening's last.
@@ -92,9 +96,6 @@ impl Script {
         }
         let (speech, talker, generation) =
             (job.speech.unwrap_or_default(), &policy.config.talker_config, &policy.config.generation);
-        if speech.speed.is_some_and(|speed| speed != 1.0) {
-            return Err(Fault::invalid("audio.speed", "is not supported by this model, except as 1"));
-        }
         if job.sampling.stop.is_some() {
             return Err(Fault::invalid("stop", "has no effect on this talker"));
         }
@@ -122,6 +123,8 @@ impl Script {
             positions: Positions::default(),
             media: None,
             text: Vec::new(),
+            unsure: None,
+            closing: false,
             text_ended: false,
             frames: 0,
             feedback: Some(vec![talker.codec_bos_id]),
@@ -228,8 +231,18 @@ impl Work for Script {
                 let width = self.policy.config.thinker_config.text_config.hidden_size;
                 media.values = wire::receive_activations(&tensor, &[width])?;
             }
-            (Payload::Conditioning { name, .. }, _) if name == CLOSING => self.text_ended = true,
-            (Payload::Token { id, .. }, _) => self.text.push(self.known(id.into())?),
+            (Payload::Conditioning { name, .. }, _) if name == MAY_CALL => self.unsure = Some(Vec::new()),
+            (Payload::Conditioning { name, .. }, _) if name == CLOSING => self.closing = true,
+            (Payload::Token { id, text, marks }, _) => {
+                let id = Some(self.known(id.into())?).filter(|_| !self.closing);
+                match &mut self.unsure {
+                    None => self.text.extend(id),
+                    Some(unsure) if !marks.is_empty() => unsure.clear(),
+                    Some(unsure) if text.is_empty() => unsure.extend(id),
+                    Some(unsure) => self.text.extend(unsure.drain(..).chain(id)),
+                }
+                self.text_ended = self.closing;
+            }
             _ => bail!("the thinker's stream has a chunk out of place"),
         }
         self.advance();

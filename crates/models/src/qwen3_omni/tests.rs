@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use compute::Span;
-use plane::{Content, Input, Job, Media, Need, Part, Payload, Picture, RawTensor, Sampling, Speech, Turn, Work};
+use plane::{Content, Input, Job, Media, Need, Part, Payload, Picture, RawTensor, Sampling, Speech, Tools, Turn, Work};
 use tch::{Device, Kind, Tensor};
 
 use super::backbone::Step;
@@ -35,7 +35,7 @@ fn carried(output: Output) -> Payload {
 }
 
 fn chat(parts: Vec<Part>) -> Job {
-    let turns = vec![Turn { role: "user".into(), content: Content::Parts(parts) }];
+    let turns = vec![Turn { role: "user".into(), content: Content::Parts(parts), ..Turn::default() }];
     Job { input: Input::Chat(turns), speech: Some(Speech::default()), ..Job::default() }
 }
 
@@ -169,6 +169,39 @@ fn a_starved_request_sits_out_untouched_while_its_batch_runs() {
     order(&mut desk, starved, input(&chunks[2..]));
     (0..3).for_each(|_| assert_eq!(turn(&mut desk), [starved]));
     assert_eq!(frames[0], frames[1]);
+}
+
+#[test]
+fn the_talker_gets_no_token_of_a_call() {
+    let spec = spec(own("tiny"), Placement::CPU);
+    let (thinker, talker) = (Thinker::load(&spec).unwrap(), Talker::load(&spec, &Options::new()).unwrap());
+    let config = Config::read(&spec.path).unwrap();
+    let format = prompt::load_format(&config, &spec.path, 256, true).unwrap();
+    let tools = Tools { definitions: vec!["{}".into()], ..Tools::default() };
+    // The talker's rows for twelve frames, after a reply that ends or is cut.
+    let rows = |reply: &str, tools: &Tools, ends: bool| {
+        let mut tokens = format.tokenize(reply).unwrap();
+        tokens.extend(ends.then_some(config.im_end_token_id));
+        let sampling = Sampling { max_tokens: Some(tokens.len() as u32), ..Sampling::default() };
+        let job = Job { sampling, tools: tools.clone(), ..chat(vec![Part::Text("Hi".into())]) };
+        let (mut thinking, mut script) = (thinker.intake()(job).unwrap(), talker.intake()(Job::default()).unwrap());
+        let outputs = tokens.into_iter().flat_map(|token| thinker.commit(&mut thinking, (token.into(), None)).unwrap());
+        let mut chunks = outputs.map(carried);
+        for _ in 0..12 {
+            while script.need() == Need::Input {
+                script.feed(chunks.next().unwrap()).unwrap();
+            }
+            if script.commit(vec![0; config.talker_config.num_code_groups as usize]).unwrap()[0].is_end() {
+                return None;
+            }
+        }
+        Some(script.keys().to_vec())
+    };
+    let (call, plain) = (r#"<tool_call>{"name": "f"}</tool_call>"#, |reply| rows(reply, &Tools::default(), true));
+    assert_ne!(plain("A < b. Ok"), plain("A < b. No"));
+    assert_eq!(rows(&format!("A < b.\n{call}\n{call} Ok"), &tools, true), plain("A < b. Ok"));
+    assert_eq!(rows(&format!("Hm. {}", &call[..20]), &tools, false), plain("Hm."));
+    assert_eq!(rows(&format!("{call}\n"), &tools, true), None);
 }
 
 /// Each head's RMS distance from transformers' f32 logits when fed its tokens and codes, and that of its own bf16.

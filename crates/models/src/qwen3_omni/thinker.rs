@@ -8,10 +8,10 @@ use plane::{Fault, Intake, Job, Need, Payload, Profile, Work};
 use tch::Tensor;
 
 use super::backbone::{Backbone, MediaRows, Position, Rows, Step, drawing};
-use super::briefing::{Briefing, CLOSING, conditioning};
+use super::briefing::{Briefing, CLOSING, signal};
 use super::config::Config;
 use super::prompt::{self, Positions, Row};
-use crate::chat::{self, ChatFormat, Conversation};
+use crate::chat::{ChatFormat, Conversation};
 use crate::{Actor, Autoregressive, Model, Output, Sequence, Spec, wire};
 
 pub struct Network {
@@ -105,18 +105,18 @@ impl Thinker {
 
 impl Thinking {
     fn new(config: &Config, format: &ChatFormat, job: Job) -> Result<Self, Fault> {
-        let (prompt, spoken) = (prompt::rows(config, format, chat::turns(&job)?)?, job.speech.is_some());
+        let (prompt, spoken) = (prompt::rows(config, format, &job)?, job.speech.is_some());
         let mut conversation = format.converse(job, &prompt.iter().map(|row| row.id).collect::<Vec<_>>())?;
         conversation.keys.iter_mut().zip(&prompt).for_each(|(key, row)| *key = row.key);
         let levels = 1 + config.thinker_config.vision_config.deepstack_visual_indexes.len() as i64;
         Ok(Self {
-            conversation,
             positions: Positions::of(&prompt),
             arriving: prompt.iter().any(|row| row.media.is_some()).then(Vec::new),
             media_shape: [levels, config.thinker_config.text_config.hidden_size],
             media: None,
             spoken,
-            briefing: spoken.then(|| Briefing::new(config, &prompt)),
+            briefing: spoken.then(|| Briefing::new(config, &prompt, conversation.reply.may_call())),
+            conversation,
             prompt,
         })
     }
@@ -124,7 +124,7 @@ impl Thinking {
 
 impl Work for Thinking {
     fn need(&self) -> Need {
-        if self.arriving.is_some() { Need::Input } else { self.conversation.need() }
+        if self.arriving.is_some() { Need::Input } else { Need::Credit(0) }
     }
 
     fn feed(&mut self, payload: Payload) -> Result<()> {
@@ -155,7 +155,7 @@ impl Work for Thinking {
 
 impl Sequence for Thinking {
     fn keys(&self) -> &[u64] {
-        self.conversation.keys()
+        &self.conversation.keys
     }
 }
 
@@ -176,7 +176,7 @@ impl Rows for Thinking {
 impl Model for Thinker {
     type State = Thinking;
 
-    /// The window covers the briefing too.
+    /// The window covers the whole reply, and the briefing.
     fn profile(&self) -> Profile {
         Profile { window: self.format.window() + 4 * self.memory.hidden.numel() as u64, ..Profile::default() }
     }
@@ -215,7 +215,7 @@ impl Autoregressive for Thinker {
         let mut outputs = state.briefing.take().map_or_else(Vec::new, |briefing| briefing.into_outputs(hidden));
         outputs.extend(state.conversation.commit(token)?);
         if state.spoken && outputs.last().is_some_and(Payload::is_end) {
-            outputs.insert(outputs.len() - 2, conditioning(CLOSING, Tensor::from_slice(&[1u8])));
+            outputs.insert(outputs.len() - 2, signal(CLOSING));
         }
         Ok(outputs)
     }
