@@ -75,6 +75,19 @@ def test_the_peers_fields_reach_their_stages(voice):
         assert theirs["usage"]["completion_tokens"] == 5
 
 
+def test_what_stock_clients_add_changes_nothing(voice):
+    plain = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": ""}, *user(QUESTION)["messages"]]
+    padded = [
+        {"role": "user", "name": "ada", "content": [{"type": "text", "text": "Hi", "cache_control": {}}]},
+        {"role": "assistant", "content": None, "refusal": None, "tool_calls": [], "reasoning_content": "Hm."},
+        plain[2],
+    ]
+    fields = {"store": True, "service_tier": "priority", "stream_options": {"include_obfuscation": True}}
+    fields |= {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}], "tool_choice": "none"}
+    ours, theirs = voice.json(CHAT, {"messages": plain}), voice.json(CHAT, {"messages": padded} | fields)
+    assert (theirs["choices"], theirs["usage"]) == (ours["choices"], ours["usage"])
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param", "limit"),
     [

@@ -121,7 +121,10 @@ def test_calls_survive_the_loss_of_the_thinker(model):
             os.kill(wait_for(lambda: [row["pid"] for row in server.stages() if row["running"]], 5)[0], signal.SIGKILL)
             choices = [chunk["choices"][0] for chunk in events(stream + response.read())[:-1]]
     calls = [call for choice in choices for call in choice["delta"].get("tool_calls", [])]
-    assert [(call["index"], json.loads(call["function"]["arguments"])) for call in calls] == [(0, {}), (1, {"days": COUNT})]
+    assert [(call["index"], json.loads(call["function"]["arguments"])) for call in calls] == [
+        (0, {}),
+        (1, {"days": COUNT}),
+    ]
     assert "".join(choice["delta"].get("content", "") for choice in choices) == "One moment."
     assert choices[-1]["finish_reason"] == "tool_calls"
 
@@ -159,7 +162,9 @@ def test_the_prompt_equals_transformers_with_a_template_that_is_kept_for_tools(t
             )
             length = prompt["input_ids"].shape[1]
             expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, length:])
-            reply = server.json(CHAT, {"messages": history(json.dumps(ARGUMENTS))[:turns], "tools": tools, "max_tokens": 12})
+            reply = server.json(
+                CHAT, {"messages": history(json.dumps(ARGUMENTS))[:turns], "tools": tools, "max_tokens": 12}
+            )
             assert (reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]) == (expected, length)
 
 
