@@ -38,8 +38,9 @@ impl Wanted {
             ("mp4", _) => return Ok(Self::Pictures(ClipFile::Mp4, fields)),
             _ => {
                 let image = images::read_format(&mut Fields::new(json!({"output_format": extension}))?).ok();
-                let image =
-                    image.context("the output must be a .wav, .mp3, .pcm, .mp4, .png, .jpg, .webp or .txt file")?;
+                let image = image.context(
+                    "the output must be a .wav, .mp3, .opus, .flac, .aac, .pcm, .mp4, .png, .jpg, .webp or .txt file",
+                )?;
                 return Ok(Self::Pictures(image.0, fields));
             }
         };

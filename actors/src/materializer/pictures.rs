@@ -50,8 +50,8 @@ impl Pictures {
         }
     }
 
-    pub fn narrate(&mut self, samples: &[f32], rate: u32) -> Result<()> {
-        self.mp4()?.push_samples(samples, rate)
+    pub fn narrate(&mut self, (samples, rate): (Vec<f32>, u32)) -> Result<()> {
+        self.mp4()?.push_samples(&samples, rate)
     }
 
     fn mp4(&mut self) -> Result<&mut Mp4Encoder> {

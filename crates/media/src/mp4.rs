@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
+
+use crate::ffmpeg::Ffmpeg;
 
 /// 46 minutes at 24 kHz.
 const MAX_NARRATION_BYTES: usize = 256 << 20;
@@ -41,7 +41,7 @@ impl Mp4Encoder {
         );
         let folder = TempDir::with_prefix("omnistage-mp4-")?;
         let arguments = format!("-f rawvideo -pix_fmt rgb24 -s {width}x{height} -framerate {fps} -i pipe:0 {H264}");
-        let ffmpeg = Ffmpeg::start("ffmpeg", &folder, &arguments, "silent.mp4")?;
+        let ffmpeg = write_mp4(&folder, &arguments, "silent.mp4")?;
         Ok(Self {
             ffmpeg,
             folder,
@@ -85,64 +85,21 @@ impl Mp4Encoder {
         if let Some(Narration { rate, .. }) = self.narration {
             let arguments = format!("-i {name} -f f32le -ar {rate} -ac 1 -i narration -c:v copy -c:a aac");
             name = "narrated.mp4";
-            Ffmpeg::start("ffmpeg", &self.folder, &arguments, name)?.finish()?;
+            write_mp4(&self.folder, &arguments, name)?.finish()?;
         }
         Ok(File::open(self.folder.path().join(name))?)
     }
 }
 
-struct Ffmpeg {
-    process: Child,
-    /// Its errors. A pipe could fill up and stall it.
-    log: std::path::PathBuf,
-}
-
-impl Ffmpeg {
-    fn start(program: &str, folder: &TempDir, arguments: &str, output: &str) -> Result<Self> {
-        let log = folder.path().join("log");
-        let process = Command::new(program)
-            .args(["-nostdin", "-loglevel", "error"])
-            .args(arguments.split_whitespace())
-            .args(["-movflags", "+faststart", output])
-            .current_dir(folder)
-            // Ctrl-C is for the server, which lets open work finish.
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(File::create(&log)?)
-            .spawn()
-            .with_context(|| format!("cannot run {program}, which MP4 output needs: install it on the PATH"))?;
-        Ok(Self { process, log })
-    }
-
-    fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        let written = self.process.stdin.as_mut().context("ffmpeg has ended")?.write_all(bytes);
-        // How it ended says more than the broken pipe does.
-        written.or_else(|error| self.finish().and(Err(error).context("ffmpeg stopped reading frames")))
-    }
-
-    /// Closes its input, and waits.
-    fn finish(&mut self) -> Result<()> {
-        let status = self.process.wait()?;
-        if !status.success() {
-            bail!("ffmpeg failed ({status}) {}", std::fs::read_to_string(&self.log).unwrap_or_default().trim());
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Ffmpeg {
-    fn drop(&mut self) {
-        // Neither can do harm once it has ended.
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
+fn write_mp4(folder: &TempDir, arguments: &str, name: &str) -> Result<Ffmpeg> {
+    Ffmpeg::start("ffmpeg", folder.path(), &format!("{arguments} -movflags +faststart {name}"))
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::{Read, Seek};
     use std::path::Path;
+    use std::process::Command;
 
     use super::*;
 
@@ -223,9 +180,9 @@ mod tests {
     #[test]
     fn a_missing_failing_or_killed_ffmpeg_is_a_clear_error() {
         let folder = TempDir::new().unwrap();
-        let missing = Ffmpeg::start("no-such-ffmpeg", &folder, "", "out.mp4").err().unwrap();
+        let missing = Ffmpeg::start("no-such-ffmpeg", folder.path(), "").err().unwrap();
         assert!(missing.to_string().contains("install it"));
-        let failed = Ffmpeg::start("ffmpeg", &folder, "-i absent.mp4", "out.mp4").unwrap().finish().unwrap_err();
+        let failed = write_mp4(&folder, "-i absent.mp4", "out.mp4").unwrap().finish().unwrap_err();
         assert!(failed.to_string().contains("absent.mp4"));
         let mut encoder = encoder();
         encoder.ffmpeg.process.kill().unwrap();

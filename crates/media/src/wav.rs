@@ -1,5 +1,7 @@
 //! The header of a mono 16-bit WAV file.
 
+use crate::audio::{levels, little_endian};
+
 pub const HEADER_BYTES: usize = 44;
 
 /// For a stream, whose sizes are not known: both are 0xFFFFFFFF.
@@ -18,6 +20,13 @@ pub(crate) fn seal(file: &mut [u8]) {
             file[end - 4..end].copy_from_slice(&size.to_le_bytes());
         }
     }
+}
+
+/// A whole file.
+pub fn encode(samples: &[f32], rate: u32) -> Vec<u8> {
+    let mut file = [header(rate), little_endian(&levels(samples))].concat();
+    seal(&mut file);
+    file
 }
 
 /// The sample rate of a file that this module began.

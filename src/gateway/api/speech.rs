@@ -19,6 +19,8 @@ pub struct Request {
     pub itinerary: Itinerary,
     pub format: AudioFormat,
     as_events: bool,
+    /// Only a file that is held back to its end can have its length in its header.
+    whole: bool,
 }
 
 impl Request {
@@ -38,16 +40,15 @@ impl Request {
             Some("sse") => true,
             Some(other) => Err(fields.invalid("stream_format", format_args!("must be audio or sse, got {other:?}")))?,
         };
-        // The bytes are the same, streamed or not.
-        fields.take::<bool>("stream")?;
+        let whole = fields.take("stream")? == Some(false) && !as_events;
         let format = plan.read_speech(&mut fields, ("response_format", "mp3")).await?;
         fields.finish()?;
-        Ok(Self { itinerary: plan.itinerary(Input::Text(input)), format, as_events })
+        Ok(Self { itinerary: plan.itinerary(Input::Text(input)), format, as_events, whole })
     }
 }
 
 pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
-    let Request { itinerary, format, as_events } = Request::read(&gateway, Fields::receive(body).await?).await?;
+    let Request { itinerary, format, as_events, whole } = Request::read(&gateway, Fields::receive(body).await?).await?;
     let has_own_limit = itinerary[0].job.sampling.max_tokens.is_some();
     let mut reply = gateway.open(*origin, itinerary).await?;
     if as_events {
@@ -65,6 +66,11 @@ pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Paylo
     }
     let mut response = HttpResponse::Ok();
     response.content_type(format.content_type());
+    if whole {
+        let (_, mut file, _) = reply.collect(|_| Ok(())).await?;
+        format.seal(&mut file);
+        return Ok(response.body(file));
+    }
     Ok(respond(response, reply, file_bytes, Err))
 }
 

@@ -24,6 +24,7 @@ use compute::Checkpoint;
 use crate::files::gather_weights;
 use crate::{Actor, Fetch, Host, Spec};
 use config::Config;
+pub use text::take_sentence;
 
 pub(crate) const PIPELINE: &str = include_str!("../../../../configs/voxtral.toml");
 
