@@ -31,6 +31,8 @@ def test_chat_gives_the_same_text_and_audio_whole_and_streamed(client):
     assert b"".join(audio) == base64.b64decode(message.audio.data) and sum(map(bool, audio)) > 1
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     assert deltas[0]["role"] == "assistant" and last.usage == whole.usage
+    with client.chat.completions.stream(**request, audio={"voice": "alloy", "format": "pcm16"}) as stream:
+        assert stream.get_final_completion().choices[0].message.audio.data == message.audio.data
 
     history = [*request["messages"], message, {"role": "user", "content": [{"type": "text", "text": "And of Italy?"}]}]
     assert "Rome" in client.chat.completions.create(model="voice", messages=history).choices[0].message.content

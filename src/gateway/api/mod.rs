@@ -3,6 +3,7 @@
 mod attachments;
 pub mod chat;
 mod clip;
+mod completion;
 mod error;
 mod fields;
 pub mod images;
