@@ -1,5 +1,6 @@
 //! Finds a model's files, in a folder or on the hub.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -21,6 +22,7 @@ pub fn gather(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
                 (HFClientSync::new()?.model(owner, name), Path::new(entry.first().unwrap_or(&"")));
             let gather = |online| Family::gather(&Hub { repository: &repository, online }, entry, random_weights);
             let offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| !matches!(value.as_str(), "" | "0"));
+            let _turn = lock(owner, name);
             // A model that is in the cache needs no network.
             gather(false)
                 .or_else(|error| if offline { Err(error.context("HF_HUB_OFFLINE is set")) } else { gather(true) })
@@ -28,6 +30,15 @@ pub fn gather(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
         _ => bail!("the model {model:?} is no file or folder, and no hub id of the form OWNER/NAME"),
     };
     found.with_context(|| format!("cannot get the model {model}"))
+}
+
+/// Workers start together on one cache, and the hub's client waits only 10 s for another's download.
+/// A cache that cannot be written needs no lock.
+fn lock(owner: &str, name: &str) -> std::io::Result<File> {
+    let folder = hf_hub::resolve_cache_dir().join(".locks");
+    std::fs::create_dir_all(&folder)?;
+    let file = File::create(folder.join(format!("{owner}--{name}.omnistage")))?;
+    file.lock().map(|()| file)
 }
 
 /// With random weights, a voice is only its settings.

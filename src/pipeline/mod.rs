@@ -66,7 +66,7 @@ impl Pipeline {
         let pipeline = Self { config, stages };
         for stage in &pipeline.stages {
             let ends_here = pipeline.consumers(stage).next().is_none()
-                && !matches!(stage.actor, Actor::Thinker | Actor::Materializer);
+                && !matches!(stage.actor, Actor::Encoder | Actor::Thinker | Actor::Materializer);
             ensure!(!ends_here, "no edge leaves `stages.{}`, so nothing takes its output", stage.name);
         }
         Ok(pipeline)
@@ -87,6 +87,11 @@ impl Pipeline {
     /// The stage that encodes media for this one.
     pub fn encoder_of(&self, stage: &Stage) -> Option<&Stage> {
         self.stages.iter().find(|encoder| encoder.actor == Actor::Encoder && self.has_edge(encoder, stage))
+    }
+
+    /// The encoders that may take sound.
+    pub fn listeners(&self) -> impl Iterator<Item = &Stage> {
+        self.stages.iter().filter(|stage| stage.actor == Actor::Encoder && !feeds_diffusion(&self.config, &stage.name))
     }
 
     /// Where a stage is to run. No device is looked for yet.
@@ -159,11 +164,17 @@ fn apply(options: &PipelineOptions, config: &mut Config) -> Result<()> {
 fn takers(config: &Config, actors: &[Actor]) -> Vec<String> {
     let actor = |name: &String| actor_of(name, config.stages.get(name)?).ok().filter(|actor| actors.contains(actor));
     let takes_it = |name: &&String| match actor(name) {
+        Some(Actor::Encoder) if actors == [Actor::Encoder] => !feeds_diffusion(config, name),
         Some(Actor::Encoder) => config.edges.iter().any(|(from, to)| from == *name && actor(to).is_some()),
         Some(Actor::Decoder) => config.edges.iter().any(|(from, to)| to == *name && actor(from).is_some()),
         other => other.is_some(),
     };
     config.stages.keys().filter(takes_it).cloned().collect()
+}
+
+fn feeds_diffusion(config: &Config, name: &str) -> bool {
+    let actor = |name: &String| actor_of(name, config.stages.get(name)?).ok();
+    config.edges.iter().any(|(from, to)| from == name && actor(to) == Some(Actor::Diffusion))
 }
 
 fn actor_of(name: &String, stage: &config::Stage) -> Result<Actor> {

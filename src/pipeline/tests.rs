@@ -52,7 +52,7 @@ fn a_stage_with_its_own_count_of_replicas_leaves_a_shared_worker() {
     let pipeline =
         load(DEFAULT, &["thinker.worker=all", "talker.worker=all", "decoder.worker=all", "talker.replicas=2"]).unwrap();
     let workers: Vec<_> = pipeline.workers().into_iter().map(|(name, _)| name).collect();
-    assert_eq!(workers, ["thinker+decoder", "talker", "materializer"]);
+    assert_eq!(workers, ["thinker+decoder", "talker", "encoder", "materializer"]);
 }
 
 #[test]
@@ -61,9 +61,9 @@ fn mistakes_are_named_with_their_place() {
     let cases: [(String, &[&str], &str); 12] = [
         ("[stages.thinker]\nmodle = 'x'".into(), &[], "line 2"),
         (with_edge("['decoder', 'thinker']"), &[], "a cycle: decoder -> thinker -> talker -> decoder"),
-        (with_edge("['thinker', 'decoder']"), &[], "`edges[3]` (thinker -> decoder) is mismatched"),
-        (with_edge("['thinker', 'singer']"), &[], "`edges[3]` names `singer`"),
-        (DEFAULT.into(), &["decoder.model=other/voice"], "`edges[1]` (talker -> decoder) is mismatched"),
+        (with_edge("['thinker', 'decoder']"), &[], "`edges[4]` (thinker -> decoder) is mismatched"),
+        (with_edge("['thinker', 'singer']"), &[], "`edges[4]` names `singer`"),
+        (DEFAULT.into(), &["decoder.model=other/voice"], "`edges[2]` (talker -> decoder) is mismatched"),
         (DEFAULT.into(), &["talker.colour=red"], "unknown field `colour`"),
         (DEFAULT.into(), &["singer.replicas=2"], "no stage `singer`"),
         (DEFAULT.into(), &["talker.replicas=0"], "`stages.talker.replicas`"),
@@ -83,4 +83,6 @@ fn a_model_takes_only_its_own_encoder_and_decoder() {
     let config = toml::from_str(include_str!("../../configs/omni.toml")).unwrap();
     assert_eq!(takers(&config, models::Family::Wan.actors()), ["diffusion", "encoder", "video-decoder"]);
     assert_eq!(takers(&config, models::Family::Qwen3Omni.actors()), ["speech-decoder", "talker", "thinker"]);
+    assert!(takers(&config, models::Family::Whisper.actors()).is_empty());
+    assert_eq!(takers(&toml::from_str(DEFAULT).unwrap(), models::Family::Whisper.actors()), ["encoder"]);
 }

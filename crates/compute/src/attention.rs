@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use crate::cache::LayerCache;
-use crate::{BLOCK, Layout, Linear, RmsNorm, cpu, cuda};
+use crate::{BLOCK, KvCache, Layout, Linear, RmsNorm, cpu, cuda};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Heads {
@@ -76,15 +76,23 @@ impl Attention {
         layout: &Layout,
         cache: &LayerCache,
     ) -> Tensor {
-        let mixing = Mixing {
-            heads: self.heads,
-            qkv: &self.qkv.forward_normed(x, norm),
-            head_norms: self.head_norms.as_ref(),
-            rotation,
-            layout,
-            cache,
-        };
-        self.out.forward_plus(&mixing.run(), x)
+        self.out.forward_plus(&self.mix(&self.qkv.forward_normed(x, norm), rotation, layout, cache), x)
+    }
+
+    /// For a model that norms `x` itself. It uses this `layer` of the cache.
+    pub fn forward_plus(
+        &self,
+        x: &Tensor,
+        rotation: &Rotation,
+        layout: &Layout,
+        (cache, layer): (&KvCache, usize),
+        residual: &Tensor,
+    ) -> Tensor {
+        self.out.forward_plus(&self.mix(&self.qkv.forward(x), rotation, layout, &cache.layers[layer]), residual)
+    }
+
+    fn mix(&self, qkv: &Tensor, rotation: &Rotation, layout: &Layout, cache: &LayerCache) -> Tensor {
+        Mixing { heads: self.heads, qkv, head_norms: self.head_norms.as_ref(), rotation, layout, cache }.run()
     }
 }
 
@@ -139,7 +147,7 @@ impl Mixing<'_> {
 mod tests {
     use super::*;
     use crate::testing::{assert_close, cuda_placements, for_each_cpu_form, noise};
-    use crate::{Inputs, KvCache, Placement, Span};
+    use crate::{Inputs, Placement, Span};
 
     /// Prefills two sequences in uneven chunks and then decodes, on a cache of its own for each form.
     fn check_kernel(placement: Placement, dims: [i64; 3], tolerance: f64) {

@@ -154,6 +154,11 @@ impl Layout {
         self.last_rows.numel()
     }
 
+    /// The rows of `x` that give the step's output.
+    pub fn output_rows(&self, x: &Tensor) -> Tensor {
+        x.index_select(0, &self.last_rows)
+    }
+
     /// Spreads a value for each row that is no padding over all the rows.
     pub fn pad_rows(&self, mut values: Vec<i64>) -> Tensor {
         values.resize(self.rows, 0);

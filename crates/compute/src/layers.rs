@@ -26,9 +26,9 @@ impl RmsNorm {
 }
 
 pub struct LayerNorm {
-    weight: Tensor,
-    bias: Tensor,
-    epsilon: f64,
+    pub(crate) weight: Tensor,
+    pub(crate) bias: Tensor,
+    pub(crate) epsilon: f64,
 }
 
 impl LayerNorm {
@@ -38,9 +38,18 @@ impl LayerNorm {
 
     /// Norms each run of `width` values in `x`, and gives them as rows.
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let width = self.weight.size()[0];
-        x.reshape([-1, width]).layer_norm([width], Some(&self.weight), Some(&self.bias), self.epsilon, false)
+        let rows = x.reshape([-1, self.weight.size()[0]]).contiguous();
+        if x.device() == Device::Cpu { cpu::layer_norm(&rows, self) } else { self.plain(&rows) }
     }
+
+    fn plain(&self, x: &Tensor) -> Tensor {
+        x.layer_norm(self.weight.size(), Some(&self.weight), Some(&self.bias), self.epsilon, false)
+    }
+}
+
+/// The exact form. `x` is `[rows, width]`.
+pub fn gelu(x: &Tensor) -> Tensor {
+    if x.device() == Device::Cpu { cpu::gelu(x) } else { x.gelu("none") }
 }
 
 /// Joins the halves `a` and `b` of each row.
@@ -130,6 +139,9 @@ mod tests {
             for (rows, width, scale) in [(1, 2, 1.0), (3, 50, 1e-3), (300, 576, 1.0), (2, 64, 200.0)] {
                 let (x, norm) = (noise(&[rows, width]) * scale, RmsNorm { weight: noise(&[width]), epsilon: 1e-5 });
                 assert_close(&norm.forward(&x), &norm.plain(&x), 1e-6);
+                let norm = LayerNorm { weight: noise(&[width]), bias: noise(&[width]), epsilon: 1e-5 };
+                assert_close(&norm.forward(&x), &norm.plain(&x), 1e-6);
+                assert_close(&gelu(&x), &x.gelu("none"), 1e-6);
                 assert_close(&Gate::Swiglu.forward(&x), &Gate::Swiglu.plain(&x), 1e-6);
                 assert!((Gate::WaveNet.forward(&x) - Gate::WaveNet.plain(&x)).abs().max().double_value(&[]) < 5e-7);
             }

@@ -40,6 +40,6 @@ impl<M: FeedForward> Transformer<M> {
             x = layer.attention.add_to(&x, &layer.attention_norm, rotation, layout, cache);
             x = after(index, layer.mlp.add_to(&x, &layer.mlp_norm));
         }
-        self.norm.forward(&x.index_select(0, &layout.last_rows))
+        self.norm.forward(&layout.output_rows(&x))
     }
 }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use compute::Placement;
+use compute::{Checkpoint, Placement};
 use serde::{Deserialize, Serialize};
 
 use crate::files::{Fetch, read_json};
 use crate::qwen3_omni;
 use crate::rife::{self, Rife};
-use crate::{Host, llama, piper, voxtral, wan};
+use crate::{Host, llama, piper, voxtral, wan, whisper};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -52,6 +52,17 @@ pub struct Spec {
     pub cache_tokens: usize,
 }
 
+impl Spec {
+    /// The weights in `{stem}.safetensors` or its shards, or else random ones.
+    pub(crate) fn checkpoint(&self, folder: &Path, stem: &str) -> Result<Checkpoint> {
+        if self.random_weights {
+            Ok(Checkpoint::random(self.placement))
+        } else {
+            Checkpoint::open(folder, stem, self.placement)
+        }
+    }
+}
+
 /// A stage's `options` table. Its keys are its family's own.
 pub type Options = serde_json::Map<String, serde_json::Value>;
 
@@ -72,6 +83,7 @@ pub enum Family {
     Voxtral,
     Wan,
     Rife,
+    Whisper,
 }
 
 impl Family {
@@ -102,8 +114,9 @@ impl Family {
         let family = match read_json::<Config>(&config)?.model_type.as_str() {
             "llama" | "qwen2" | "qwen3" => llama::gather(source, entry, random_weights).map(|()| Self::Llama)?,
             "qwen3_omni_moe" => qwen3_omni::gather(source, entry, random_weights).map(|()| Self::Qwen3Omni)?,
+            "whisper" => whisper::gather(source, entry, random_weights).map(|()| Self::Whisper)?,
             other => bail!(
-                "{} has the `model_type` {other:?}; llama, qwen2, qwen3 and qwen3_omni_moe are supported",
+                "{} has the `model_type` {other:?}; llama, qwen2, qwen3, qwen3_omni_moe and whisper are supported",
                 config.display()
             ),
         };
@@ -113,7 +126,7 @@ impl Family {
     /// The built-in pipeline that serves a model of this family.
     pub fn pipeline(self) -> &'static str {
         match self {
-            Self::Llama => include_str!("../../../configs/voice.toml"),
+            Self::Llama | Self::Whisper => include_str!("../../../configs/voice.toml"),
             Self::Qwen3Omni => include_str!("../../../configs/qwen3-omni.toml"),
             Self::Piper => include_str!("../../../configs/speech.toml"),
             Self::Voxtral => voxtral::PIPELINE,
@@ -128,6 +141,7 @@ impl Family {
             Self::Piper | Self::Voxtral => &[Actor::Talker, Actor::Decoder],
             Self::Wan => &[Actor::Encoder, Actor::Diffusion, Actor::Decoder],
             Self::Rife => &[Actor::Materializer],
+            Self::Whisper => &[Actor::Encoder],
         }
     }
 
@@ -166,6 +180,7 @@ impl Family {
             (Self::Qwen3Omni, Actor::Decoder) => host.streaming(qwen3_omni::Decoder::load(spec)?),
             (Self::Piper, Actor::Talker) => host.streaming(piper::Talker::load(spec)?),
             (Self::Piper, Actor::Decoder) => host.streaming(piper::Decoder::load(spec)?),
+            (Self::Whisper, Actor::Encoder) => host.autoregressive(whisper::Whisper::load(spec)?),
             (Self::Wan, Actor::Encoder) => host.streaming(wan::EncoderStage::load(spec)?),
             (Self::Voxtral, Actor::Talker | Actor::Decoder) => voxtral::load(actor, spec, host),
             _ => bail!("{} is a {self:?} model, which cannot be a {actor}", spec.path.display()),

@@ -4,6 +4,7 @@ pub mod chat;
 mod family;
 mod files;
 pub mod llama;
+mod mel;
 mod model;
 pub mod piper;
 pub mod qwen3_omni;
@@ -11,6 +12,7 @@ pub mod rife;
 pub mod video;
 pub mod voxtral;
 pub mod wan;
+pub mod whisper;
 pub mod wire;
 
 pub use family::{Actor, Family, Footprint, Options, Spec};

@@ -100,6 +100,8 @@ pub struct Profile {
     /// The units of output in a second of audio, for a stage that makes audio.
     pub units_per_second: Option<f64>,
     pub voices: Vec<String>,
+    /// Whether the stage turns sound into words.
+    pub transcribes: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -71,15 +71,8 @@ pub async fn decode(
     let _place = QUEUE.try_acquire().map_err(|_| Fault::busy("encoder"))?;
     let (mut parts, mut tracks) = (Vec::new(), Vec::<RawTensor>::new());
     for attachment in attachments {
-        let (turn, hosts) = (DECODERS.acquire().await.map_err(Fault::internal)?, hosts.to_vec());
-        // The thread keeps the turn, since it runs on if the client leaves.
-        let work = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            attachment
-                .decode(video, &hosts)
-                .map_err(|error| Fault::invalid(&attachment.param, format_args!("{error:#}")))
-        });
-        let (media, own) = work.await.map_err(Fault::internal)??;
+        let (param, hosts) = (attachment.param.clone(), hosts.to_vec());
+        let (media, own) = on_decoder(&param, move || attachment.decode(video, &hosts)).await?;
         tracks.extend(own);
         if tracks.iter().map(|track| track.data.len()).sum::<usize>() > MAX_DECODED_BYTES {
             return Err(Fault::invalid(
@@ -90,6 +83,33 @@ pub async fn decode(
         parts.push(media);
     }
     Ok((parts, tracks))
+}
+
+/// Runs `work` on a thread that may block. Its error is the fault of the field `param`.
+pub async fn on_decoder<T: Send + 'static>(
+    param: &str,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T, Fault> {
+    let turn = DECODERS.acquire().await.map_err(Fault::internal)?;
+    // The thread keeps the turn, since it runs on if the client leaves.
+    let work = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    });
+    work.await.map_err(Fault::internal)?.map_err(|error| Fault::invalid(param, format_args!("{error:#}")))
+}
+
+pub fn sound_track(samples: &[f32]) -> RawTensor {
+    let data = Bytes::copy_from_slice(bytemuck::cast_slice(samples));
+    RawTensor { dtype: Dtype::F32, shape: vec![samples.len() as u32], data }
+}
+
+pub fn digest(tracks: &[RawTensor]) -> u64 {
+    let mut hasher = blake3::Hasher::new();
+    for track in tracks {
+        hasher.update(bytemuck::cast_slice(&track.shape)).update(&track.data);
+    }
+    bytemuck::pod_read_unaligned(&hasher.finalize().as_bytes()[..8])
 }
 
 impl Attachment {
@@ -132,14 +152,9 @@ impl Attachment {
         }
         if let Some(samples) = sound {
             media.samples = Some(samples.len() as u32);
-            let data = Bytes::copy_from_slice(bytemuck::cast_slice(&samples));
-            tracks.push(RawTensor { dtype: Dtype::F32, shape: vec![samples.len() as u32], data });
+            tracks.push(sound_track(&samples));
         }
-        let mut hasher = blake3::Hasher::new();
-        for track in &tracks {
-            hasher.update(bytemuck::cast_slice(&track.shape)).update(&track.data);
-        }
-        media.digest = bytemuck::pod_read_unaligned(&hasher.finalize().as_bytes()[..8]);
+        media.digest = digest(&tracks);
         Ok((media, tracks))
     }
 }

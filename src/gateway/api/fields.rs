@@ -16,7 +16,7 @@ use serde_json::{Map, Value, json};
 use super::ApiError;
 
 pub const MAX_BODY_BYTES: usize = 2 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Fields {
@@ -27,6 +27,10 @@ pub struct Fields {
 
 fn unreadable(problem: &dyn Display) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not JSON: {problem}"))
+}
+
+pub fn broken_form(error: MultipartError) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, "invalid_form", format!("the body is not a multipart form: {error}"))
 }
 
 async fn read_body(body: web::Payload, limit: usize) -> Result<Bytes, ApiError> {
@@ -57,30 +61,26 @@ impl Fields {
         if !request.content_type().eq_ignore_ascii_case("multipart/form-data") {
             return Self::receive(body).await;
         }
-        let broken = |error: MultipartError| {
-            ApiError::new(StatusCode::BAD_REQUEST, "invalid_form", format!("the body is not a multipart form: {error}"))
-        };
         let bytes = read_body(body, MAX_BODY_BYTES).await?;
-        let (mut form, mut values) = (Multipart::new(request.headers(), stream::iter([Ok(bytes)])), Map::new());
-        while let Some(field) = form.try_next().await.map_err(broken)? {
+        let (mut form, mut fields) = (Multipart::new(request.headers(), stream::iter([Ok(bytes)])), Self::default());
+        while let Some(field) = form.try_next().await.map_err(broken_form)? {
             let name = field.name().unwrap_or_default().to_owned();
-            let bytes = field.try_collect::<Vec<_>>().await.map_err(broken)?.concat();
-            let text =
-                String::from_utf8(bytes).map_err(|_| Fault::invalid(&name, "is not text; no file is supported"))?;
-            let value: Value =
-                serde_json::from_str(&text).ok().filter(|_| !texts.contains(&name.as_str())).unwrap_or(text.into());
-            // OpenAI's clients send a list as `name[]`, once for each item.
-            match name.strip_suffix("[]") {
-                Some(name) => values
-                    .entry(name)
-                    .or_insert(json!([]))
-                    .as_array_mut()
-                    .into_iter()
-                    .for_each(|list| list.push(value.clone())),
-                None => drop(values.insert(name, value)),
-            }
+            fields.add_form_value(name, field.try_collect::<Vec<_>>().await.map_err(broken_form)?.concat(), texts)?;
         }
-        Ok(Self::new(values.into())?)
+        Ok(fields)
+    }
+
+    pub fn add_form_value(&mut self, name: String, bytes: Vec<u8>, texts: &[&str]) -> Result<(), Fault> {
+        let text = String::from_utf8(bytes).map_err(|_| Fault::invalid(&name, "is not text; no file is supported"))?;
+        let value: Value =
+            serde_json::from_str(&text).ok().filter(|_| !texts.contains(&name.as_str())).unwrap_or(text.into());
+        // OpenAI's clients send a list as `name[]`, once for each item.
+        match name.strip_suffix("[]").map(|name| self.values.entry(name).or_insert(json!([]))) {
+            Some(Value::Array(list)) => list.push(value),
+            None if !value.is_null() => drop(self.values.insert(name, value)),
+            _ => {}
+        }
+        Ok(())
     }
 
     pub fn new(body: Value) -> Result<Self, Fault> {

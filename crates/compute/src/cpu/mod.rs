@@ -2,6 +2,7 @@
 
 mod attention;
 mod packed;
+mod panels;
 mod pointwise;
 mod pool;
 mod rows;
@@ -12,7 +13,8 @@ mod vector;
 
 pub use attention::attend;
 pub use packed::Packed;
-pub use pointwise::{gate, rms_norm};
+pub use panels::{Panels, attend_to_all};
+pub use pointwise::{gate, gelu, layer_norm, rms_norm};
 pub use pool::start_pool;
 pub use rows::Rows;
 pub use sampling::sample;

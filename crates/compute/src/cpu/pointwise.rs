@@ -6,7 +6,7 @@ use super::pool::parallel;
 use super::rows::Rows;
 use super::shim::new_matrix;
 use super::vector::{LANES, vectorized};
-use crate::{Gate, RmsNorm};
+use crate::{Gate, LayerNorm, RmsNorm};
 
 const VALUES_PER_TASK: usize = 4096;
 
@@ -86,6 +86,41 @@ pub fn rms_norm(x: &Tensor, norm: &RmsNorm) -> Tensor {
         |row, output| {
             output.copy_from_slice(row);
             normalize(output, weight, epsilon);
+        },
+    )
+}
+
+pub fn layer_norm(x: &Tensor, norm: &LayerNorm) -> Tensor {
+    let ([weight, bias], epsilon) = ([&norm.weight, &norm.bias].map(|row| Rows::of(row).row(0)), norm.epsilon as f32);
+    map_rows(
+        Rows::of(x),
+        weight.len(),
+        #[inline(always)]
+        |row, output| {
+            let mean = sum(row) / row.len() as f32;
+            output.iter_mut().zip(row).for_each(|(output, value)| *output = value - mean);
+            normalize(output, weight, epsilon);
+            output.iter_mut().zip(bias).for_each(|(output, bias)| *output += bias);
+        },
+    )
+}
+
+/// The error function is formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
+pub fn gelu(x: &Tensor) -> Tensor {
+    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    let x = Rows::of(x);
+    map_rows(
+        x,
+        x.width,
+        #[inline(always)]
+        |row, output| {
+            for (output, &x) in output.iter_mut().zip(row) {
+                let t = 1.0 / (1.0 + 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2 * x.abs());
+                // Past 10 the tail is nothing, and would be a subnormal number, which is slow.
+                let bell = exp(-0.5 * (x * x).min(100.0));
+                let tail = 0.5 * SERIES.into_iter().fold(0.0, |sum, coefficient| (sum + coefficient) * t) * bell;
+                *output = x * if x < 0.0 { tail } else { 1.0 - tail };
+            }
         },
     )
 }

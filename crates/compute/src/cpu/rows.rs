@@ -61,6 +61,12 @@ impl<'a> Rows<'a> {
         unsafe { std::slice::from_raw_parts(self.start.add(row * self.stride), self.width) }
     }
 
+    /// Where a value lies, and the stride of the rows.
+    #[inline(always)]
+    pub fn at(&self, row: usize, column: usize) -> (*mut f32, usize) {
+        (self.start.wrapping_add(row * self.stride + column), self.stride)
+    }
+
     /// # Safety
     /// Nothing else may touch these values while the slice lives.
     #[inline(always)]

@@ -8,7 +8,7 @@ mod still;
 mod video;
 
 use anyhow::{Result, ensure};
-pub use sound::sound;
+pub use sound::{Recording, sound};
 pub use still::image;
 pub use video::{FrameRate, MAX_FRAMES, video};
 
@@ -28,7 +28,7 @@ fn check_area(width: u64, height: u64) -> Result<()> {
     Ok(())
 }
 
-fn check_duration(seconds: f64) -> Result<()> {
-    ensure!(seconds <= MAX_SECONDS, "lasts over the limit of {MAX_SECONDS} s");
+fn check_duration(seconds: f64, limit: f64) -> Result<()> {
+    ensure!(seconds <= limit, "lasts over the limit of {limit} s");
     Ok(())
 }

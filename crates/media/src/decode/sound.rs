@@ -1,64 +1,141 @@
-//! Sound in any container, mixed down and resampled.
+//! Sound in any container, mixed down and resampled. It is read a piece at a time, so its length costs no memory.
 
-use anyhow::{Result, ensure};
+use std::io::{BufReader, Read, Seek, Take};
 
-use super::check_duration;
-use super::ffmpeg::Upload;
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+use super::ffmpeg::{Conversion, Upload};
+use super::{MAX_SECONDS, check_duration};
 use crate::resampler::Resampler;
+
+const BLOCK_BYTES: usize = 64 << 10;
+/// Asking a header for its length takes a process of its own, which a sound shorter than this is spared.
+const PROBE_SECONDS: f64 = 60.0;
 
 /// Mono, at `rate`.
 pub fn sound(bytes: &[u8], rate: u32) -> Result<Vec<f32>> {
-    // Starting ffmpeg takes longer than a model takes to answer, so what most clients send is read here.
-    match Pcm16::find(bytes) {
-        Some(pcm) => pcm.decode(rate),
-        None => soundtrack(&Upload::open(bytes)?, rate),
+    soundtrack(Upload::save(bytes)?, rate)
+}
+
+pub(super) fn soundtrack(file: NamedTempFile, rate: u32) -> Result<Vec<f32>> {
+    let mut samples = Vec::new();
+    Recording::open(file, rate, MAX_SECONDS)?.fill(&mut samples, usize::MAX).map(|()| samples)
+}
+
+pub struct Recording {
+    /// It is gone once it has ended.
+    source: Option<Source>,
+    upload: Upload,
+    rate: u32,
+    seconds: f64,
+}
+
+enum Source {
+    /// Starting ffmpeg takes longer than a model takes to answer, so what most clients send is read here.
+    Wav(Box<Pcm16>),
+    Ffmpeg(Conversion),
+}
+
+impl Recording {
+    pub fn open(file: NamedTempFile, rate: u32, max_seconds: f64) -> Result<Self> {
+        ensure!(file.as_file().metadata()?.len() > 0, "is empty");
+        let (wav, upload) = (Pcm16::open(&file, rate), Upload { file, max_seconds });
+        let source = match wav {
+            Some(wav) => check_duration(wav.seconds, max_seconds).map(|()| Source::Wav(wav.into()))?,
+            None => {
+                // Left to itself, a mix of floats is louder than the mean of its channels.
+                let mix =
+                    ["-map", "0:a:0", "-ac", "1", "-rematrix_maxval", "1", "-f", "f32le", "-ar", &rate.to_string()];
+                Source::Ffmpeg(upload.convert(&mix)?)
+            }
+        };
+        Ok(Self { source: Some(source), upload, rate, seconds: 0.0 })
+    }
+
+    /// Adds samples until there are at least `wanted`, or the recording has ended.
+    pub fn fill(&mut self, samples: &mut Vec<f32>, wanted: usize) -> Result<()> {
+        while let Some(source) = self.source.as_mut().filter(|_| samples.len() < wanted) {
+            let (block, ended) = match source {
+                Source::Wav(wav) => wav.read()?,
+                Source::Ffmpeg(conversion) => {
+                    let bytes = conversion.read(BLOCK_BYTES as u64).or_else(|error| {
+                        ensure!(self.upload.probe()?.stream("audio").is_some(), "has no sound");
+                        Err(error)
+                    })?;
+                    if (self.seconds..self.seconds + (BLOCK_BYTES / 4) as f64 / f64::from(self.rate))
+                        .contains(&PROBE_SECONDS)
+                    {
+                        self.upload.probe()?;
+                    }
+                    let block: Vec<_> = bytes.as_chunks().0.iter().map(|&sample| f32::from_le_bytes(sample)).collect();
+                    ensure!(block.iter().all(|sample| sample.abs() < 1e6), "has samples that are far out of range");
+                    (block, bytes.len() < BLOCK_BYTES)
+                }
+            };
+            self.seconds += block.len() as f64 / f64::from(self.rate);
+            // Sums of fractions, and a codec's padding, may come out a little over.
+            check_duration(self.seconds - 0.1, self.upload.max_seconds)?;
+            ensure!(!ended || self.seconds > 0.0, "is empty: it has no samples");
+            samples.extend(block);
+            self.source.take_if(|_| ended);
+        }
+        Ok(())
     }
 }
 
-pub(super) fn soundtrack(upload: &Upload, rate: u32) -> Result<Vec<f32>> {
-    ensure!(upload.stream("audio").is_some(), "has no sound");
-    // Left to itself, a mix of floats is louder than the mean of its channels.
-    let arguments = ["-map", "0:a:0", "-ac", "1", "-rematrix_maxval", "1", "-ar", &rate.to_string(), "-f", "f32le"];
-    let bytes = upload.convert(&arguments)?;
-    let samples: Vec<_> = bytes.as_chunks().0.iter().map(|&sample| f32::from_le_bytes(sample)).collect();
-    check_duration(samples.len() as f64 / f64::from(rate))?;
-    ensure!(samples.iter().all(|sample| sample.abs() < 1e6), "has samples that are far out of range");
-    Ok(samples)
-}
-
 /// A 16-bit WAV file.
-struct Pcm16<'a> {
+struct Pcm16 {
+    data: Take<BufReader<std::fs::File>>,
     channels: usize,
-    rate: u32,
-    data: &'a [u8],
+    seconds: f64,
+    resampler: Option<Resampler>,
 }
 
-impl<'a> Pcm16<'a> {
-    fn find(bytes: &'a [u8]) -> Option<Self> {
+impl Pcm16 {
+    fn open(file: &NamedTempFile, to_rate: u32) -> Option<Self> {
+        let (mut reader, mut head) = (BufReader::new(file.reopen().ok()?), Vec::new());
+        reader.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut head).ok()?;
         let word = |bytes: &[u8], at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
-        let (mut rest, mut format) = (bytes.strip_prefix(b"RIFF")?.get(4..)?.strip_prefix(b"WAVE")?, None);
+        let (mut rest, mut format) = (head.strip_prefix(b"RIFF")?.get(4..)?.strip_prefix(b"WAVE")?, None);
         while !rest.starts_with(b"data") {
             format = format.or(rest.strip_prefix(b"fmt "));
             rest = rest.get(8 + (word(rest, 4)? as usize).next_multiple_of(2)..)?;
         }
-        let (size, data) = (word(rest, 4)? as usize, &rest[8..]);
-        // A recorder that streams leaves the size at zero, or at its largest.
-        let data = data.get(..size).filter(|_| size > 0).unwrap_or(data);
         let (kind, rate, layout) = (word(format?, 4)?, word(format?, 8)?, word(format?, 16)?);
-        let plain = kind & 0xffff == 1 && kind >> 16 > 0 && layout >> 16 == 16 && (8000..=192_000).contains(&rate);
-        plain.then_some(Self { channels: kind as usize >> 16, rate, data })
+        let (channels, size) = (kind as usize >> 16, u64::from(word(rest, 4)?));
+        if kind & 0xffff != 1
+            || !(1..=64).contains(&channels)
+            || layout >> 16 != 16
+            || !(8000..=192_000).contains(&rate)
+        {
+            return None;
+        }
+        let start = reader.seek(std::io::SeekFrom::Start((head.len() - rest.len() + 8) as u64)).ok()?;
+        let present = file.as_file().metadata().ok()?.len() - start;
+        // A recorder that streams leaves the size at zero, or at its largest.
+        let size = if size == 0 { present } else { size.min(present) };
+        Some(Self {
+            data: reader.take(size),
+            channels,
+            seconds: (size / (2 * channels as u64)) as f64 / f64::from(rate),
+            resampler: (rate != to_rate).then(|| Resampler::new(rate, to_rate)).transpose().ok()?,
+        })
     }
 
-    fn decode(&self, rate: u32) -> Result<Vec<f32>> {
-        let instants = self.data.as_chunks().0.chunks_exact(self.channels);
-        check_duration(instants.len() as f64 / f64::from(self.rate))?;
+    /// The next samples, and whether they are the last.
+    fn read(&mut self) -> Result<(Vec<f32>, bool)> {
+        let mut bytes = vec![0; self.data.limit().min((BLOCK_BYTES * self.channels) as u64) as usize];
+        self.data.read_exact(&mut bytes).context("cannot be read back")?;
         let sum =
             |instant: &[[u8; 2]]| instant.iter().map(|&sample| f32::from(i16::from_le_bytes(sample))).sum::<f32>();
-        let samples: Vec<_> = instants.map(|instant| sum(instant) / (32768 * self.channels) as f32).collect();
-        if self.rate == rate {
-            return Ok(samples);
+        let instants = bytes.as_chunks().0.chunks_exact(self.channels);
+        let mut samples: Vec<_> = instants.map(|instant| sum(instant) / (32768 * self.channels) as f32).collect();
+        let ended = self.data.limit() == 0;
+        if let Some(resampler) = &mut self.resampler {
+            samples = resampler.push(&samples)?;
+            samples.extend(if ended { resampler.finish()? } else { Vec::new() });
         }
-        let mut resampler = Resampler::new(self.rate, rate)?;
-        Ok([resampler.push(&samples)?, resampler.finish()?].concat())
+        Ok((samples, ended))
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::ffmpeg::Upload;
 use super::sound::soundtrack;
-use super::{Frames, check_area, check_duration};
+use super::{Frames, MAX_SECONDS, check_area, check_duration};
 
 pub const MAX_FRAMES: u32 = 256;
 /// Frames are scaled down to fit both.
@@ -20,28 +20,29 @@ pub struct FrameRate {
 
 /// The frames and their rate, and the sound at `sound_rate` if that is given and the video has any.
 pub fn video(bytes: &[u8], rate: FrameRate, sound_rate: Option<u32>) -> Result<(Frames, f64, Option<Vec<f32>>)> {
-    let upload = Upload::open(bytes)?;
-    let stream = upload.stream("video").context("has no video")?;
+    let upload = Upload { file: Upload::save(bytes)?, max_seconds: MAX_SECONDS };
+    let header = upload.probe()?;
+    let stream = header.stream("video").context("has no video")?;
     check_area(stream["width"].as_u64().unwrap_or(0), stream["height"].as_u64().unwrap_or(0))?;
     let most = f64::from(rate.max_frames);
-    let per_second = upload.seconds.map_or(rate.per_second, |seconds| rate.per_second.min(most / seconds.abs()));
-    let expected = upload.seconds.map_or(most, |seconds| (seconds.abs() * per_second).ceil());
+    let per_second = header.seconds.map_or(rate.per_second, |seconds| rate.per_second.min(most / seconds.abs()));
+    let expected = header.seconds.map_or(most, |seconds| (seconds.abs() * per_second).ceil());
     let scale = format!("min(1,sqrt({}/(iw*ih)))", FRAME_PIXELS.min(VIDEO_PIXELS / expected));
     let filter = format!("fps={per_second}:eof_action=pass,scale='max(1,iw*{scale})':'max(1,ih*{scale})'");
     // One frame is for rounding, and one shows that there are too many.
     let limit = (expected + 2.0).to_string();
     let output =
         ["-map", "0:v:0", "-vf", &filter, "-frames:v", &limit, "-pix_fmt", "rgb24", "-c:v", "ppm", "-f", "image2pipe"];
-    let mut frames = split_frames(&upload.convert(&output)?).context("has no frames")?;
+    let mut frames = split_frames(&upload.convert(&output)?.read(u64::MAX)?).context("has no frames")?;
     ensure!(
         f64::from(frames.count) <= expected + 1.0,
         "has over {expected} frames at {per_second} a second, and its header does not say so"
     );
-    check_duration(f64::from(frames.count - 1) / per_second)?;
+    check_duration(f64::from(frames.count - 1) / per_second, MAX_SECONDS)?;
     frames.count = frames.count.min(rate.max_frames);
     frames.pixels.truncate((frames.count * frames.height * frames.width * 3) as usize);
-    let sound_rate = sound_rate.filter(|_| upload.stream("audio").is_some());
-    Ok((frames, per_second, sound_rate.map(|rate| soundtrack(&upload, rate)).transpose()?))
+    let sound_rate = sound_rate.filter(|_| header.stream("audio").is_some());
+    Ok((frames, per_second, sound_rate.map(|rate| soundtrack(upload.file, rate)).transpose()?))
 }
 
 /// PPM images of one size, end to end. Unlike raw frames they say how the video was turned and scaled.

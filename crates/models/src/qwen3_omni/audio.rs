@@ -2,21 +2,18 @@
 
 use anyhow::Result;
 use compute::{LayerNorm, Linear, Placement, Weights};
-use plane::Media;
 use tch::{Device, Kind, Tensor};
 
 use super::config::Config;
 use super::tower::{Block, Mlp, gelu};
 use super::tracks::{Clip, convolved};
+use crate::mel::Mel;
 
 /// The chunks that are convolved at once, which bounds the memory of a long sound.
 const CHUNKS_AT_ONCE: i64 = 64;
 
 pub struct AudioTower {
-    /// On the host: `[bins, frequencies]`, and the transform's window.
-    filters: Tensor,
-    taper: Tensor,
-    hop: i64,
+    mel: Mel,
     convolutions: Vec<(Tensor, Tensor)>,
     project: Linear,
     /// For the tokens of a chunk.
@@ -26,24 +23,6 @@ pub struct AudioTower {
     norm: LayerNorm,
     head: Mlp,
     placement: Placement,
-}
-
-/// Triangles of equal area, evenly spaced on Slaney's scale, which is linear up to 1 kHz.
-fn mel_filters(bins: i64, fft: i64) -> Tensor {
-    let (nyquist, growth) = (f64::from(Media::SAMPLE_RATE) / 2.0, 6.4f64.ln() / 27.0);
-    let top = 15.0 + (nyquist / 1000.0).ln() / growth;
-    let corner = |index: i64| match top * index as f64 / (bins + 1) as f64 {
-        mel if mel < 15.0 => mel * 1000.0 / 15.0,
-        mel => 1000.0 * (growth * (mel - 15.0)).exp(),
-    };
-    let filter = |bin| {
-        let [low, peak, high] = [bin, bin + 1, bin + 2].map(corner);
-        (0..=fft / 2).map(move |index| {
-            let hertz = nyquist * index as f64 / (fft / 2) as f64;
-            (((hertz - low) / (peak - low)).min((high - hertz) / (high - peak)).max(0.0) * 2.0 / (high - low)) as f32
-        })
-    };
-    Tensor::from_slice(&(0..bins).flat_map(filter).collect::<Vec<_>>()).view([bins, -1])
 }
 
 impl AudioTower {
@@ -74,9 +53,7 @@ impl AudioTower {
         let rates = (Tensor::arange(width / 2, host) * (-(1e4f64.ln()) / (width / 2 - 1) as f64)).exp();
         let angles = Tensor::arange(convolved(2 * audio.n_window), host).outer(&rates);
         Ok(Self {
-            filters: mel_filters(audio.num_mel_bins, fft),
-            taper: Tensor::hann_window(fft, host),
-            hop: config.preprocessor.hop_length.into(),
+            mel: Mel::new(audio.num_mel_bins, fft, config.preprocessor.hop_length.into()),
             convolutions: [("conv2d1", 1), ("conv2d2", channels), ("conv2d3", channels)]
                 .into_iter()
                 .map(convolution)
@@ -96,18 +73,9 @@ impl AudioTower {
         })
     }
 
-    /// `[bins, frames]`
-    fn mel(&self, samples: &Tensor, clip: Clip) -> Tensor {
-        let (padded, fft) = (samples.constant_pad_nd([0, clip.padded - samples.size()[0]]), self.taper.size()[0]);
-        let frames = padded.unsqueeze(0).reflection_pad1d([fft / 2, fft / 2]).get(0).unfold(0, fft, self.hop);
-        let power = (frames.slice(0, 0, -1, 1) * &self.taper).fft_rfft(None, 1, "backward").abs().square();
-        let level = self.filters.mm(&power.tr()).clamp_min(1e-10).log10();
-        (level.maximum(&(level.max() - 8.0)).narrow(1, 0, clip.frames) + 4.0) / 4.0
-    }
-
     /// Takes samples on the host to `[tokens, 1, width]`.
     pub fn forward(&self, samples: &Tensor, clip: Clip) -> Tensor {
-        let mel = self.placement.activation(&self.mel(samples, clip));
+        let mel = self.placement.activation(&self.mel.spectrum(samples, clip.padded).narrow(1, 0, clip.frames));
         let chunks = mel.constant_pad_nd([0, (-clip.frames).rem_euclid(clip.chunk)]).unflatten(1, [-1, clip.chunk]);
         let per_chunk = convolved(clip.chunk);
         let embed = |chunks: Tensor| {

@@ -1,0 +1,108 @@
+//! Sends a recording to its stage a few windows at a time, so that no process holds more of it than that.
+
+use std::time::Duration;
+
+use actix_web::web::Data;
+use media::decode::Recording;
+use models::whisper::{WINDOW, window_length};
+use plane::{Fault, FaultKind, Heard, Input, Job, Leg, Mark, Media};
+use tokio::sync::SemaphorePermit;
+
+use super::input;
+use super::transcript::Transcript;
+use super::upload::Upload;
+use crate::gateway::api::attachments::on_decoder;
+use crate::gateway::{Event, Gateway, Origin, Reply};
+
+const MAX_SECONDS: f64 = 4.0 * 3600.0;
+const PIECE: usize = 4 * WINDOW;
+/// A recording that has begun waits for a place at a stage that is full.
+const RETRY_EVERY: Duration = Duration::from_millis(50);
+
+struct Reader {
+    recording: Recording,
+    unsent: Vec<f32>,
+    _disk: SemaphorePermit<'static>,
+}
+
+pub struct Pieces {
+    gateway: Data<Gateway>,
+    origin: Origin,
+    leg: Leg,
+    /// It is gone once the last piece has been read.
+    reader: Option<Reader>,
+    reply: Option<Reply>,
+    /// When the current piece starts.
+    offset: f64,
+    pub transcript: Transcript,
+}
+
+impl Reader {
+    /// The next piece and its samples, and whether more follow. It ends where the stage would end a window.
+    fn read(&mut self) -> anyhow::Result<(Input, usize, bool)> {
+        self.recording.fill(&mut self.unsent, PIECE + 1)?;
+        let mut length = if self.unsent.len() > PIECE { 0 } else { self.unsent.len() };
+        while length < self.unsent.len() && length + WINDOW <= PIECE {
+            length += window_length(&self.unsent[length..]);
+        }
+        let input = input(self.unsent.drain(..length).as_slice());
+        Ok((input, length, !self.unsent.is_empty()))
+    }
+}
+
+impl Pieces {
+    /// Resolves once the first piece is admitted, so that a refusal can still be a status.
+    pub async fn open(gateway: Data<Gateway>, origin: Origin, leg: Leg, upload: Upload) -> Result<Self, Fault> {
+        let recording = on_decoder("file", || Recording::open(upload.file, Media::SAMPLE_RATE, MAX_SECONDS)).await?;
+        let reader = Reader { recording, unsent: Vec::new(), _disk: upload.disk };
+        let (reader, reply, offset, transcript) = (Some(reader), None, 0.0, Transcript::default());
+        let mut pieces = Self { gateway, origin, leg, reader, reply, offset, transcript };
+        pieces.send().await.map(|()| pieces)
+    }
+
+    async fn send(&mut self) -> Result<(), Fault> {
+        let Some(mut reader) = self.reader.take() else { return Ok(()) };
+        let ((input, samples, goes_on), reader) = on_decoder("file", move || Ok((reader.read()?, reader))).await?;
+        (self.reader, self.offset) = (goes_on.then_some(reader), self.transcript.duration);
+        self.transcript.duration += samples as f64 / f64::from(Media::SAMPLE_RATE);
+        if let Some(transcription) = &mut self.leg.job.transcription {
+            transcription.language = self.transcript.language.clone().or(transcription.language.take());
+            transcription.continues = !self.transcript.text.is_empty();
+        }
+        let leg = Leg { job: Job { input, ..self.leg.job.clone() }, ..self.leg.clone() };
+        while self.reply.is_none() {
+            let origin = if self.offset == 0.0 { self.origin } else { self.origin.sibling() };
+            match self.gateway.open(origin, vec![leg.clone()]).await {
+                Err(Fault { kind: FaultKind::Busy { .. }, .. }) if self.offset > 0.0 => {
+                    tokio::time::sleep(RETRY_EVERY).await
+                }
+                reply => self.reply = Some(reply?),
+            }
+        }
+        Ok(())
+    }
+
+    /// The text that has come since the last call, token by token. None once the transcript is whole.
+    pub async fn next(&mut self) -> Result<Option<Vec<String>>, Fault> {
+        let mut texts = Vec::new();
+        while texts.is_empty() {
+            if self.reply.is_none() {
+                self.send().await?;
+            }
+            let Some(reply) = &mut self.reply else { return Ok(None) };
+            for event in reply.next().await? {
+                match event {
+                    Event::Text(text) => {
+                        self.transcript.text.push_str(&text);
+                        texts.push(text);
+                    }
+                    Event::Mark(Mark::Heard(Heard::Language(code))) => self.transcript.language = Some(code),
+                    Event::Mark(Mark::Heard(Heard::Segment(segment))) => self.transcript.close(segment, self.offset),
+                    Event::Done(_) => self.reply = None,
+                    _ => {}
+                }
+            }
+        }
+        Ok(Some(texts))
+    }
+}
