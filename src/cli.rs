@@ -1,8 +1,9 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use clap::builder::FalseyValueParser;
 use clap::{Args, Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
@@ -30,12 +31,18 @@ pub enum Command {
     Gateway(Gateway),
     /// Host stages, and join a gateway
     Worker(Worker),
-    /// List a running server's replicas and their load
+    /// List a running server's replicas and their load, and name its bottleneck
     Status(Server),
+    /// Change how many replicas a stage has, on a server that `serve` started
+    Scale(Scale),
+    /// Draw a request's messages as a waterfall, and say where the time to its first output went
+    Trace(Trace),
     /// Measure a running server, or the hop between two workers
     Bench(bench::Arguments),
     /// Report the devices, and check every CUDA kernel on them
     Doctor,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -51,7 +58,7 @@ pub struct Serve {
 #[derive(Args)]
 pub struct Run {
     pub prompt: String,
-    /// A .wav, .mp3 or .pcm file for the speech, .mp4 for a clip, .png, .jpg or .webp for an image, or .txt for the text
+    /// A .wav, .mp3, .opus, .flac, .aac or .pcm file for the speech, .mp4 for a clip, .png, .jpg or .webp for an image, or .txt for the text
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// A field of the clip or image, as in size=832x480
@@ -91,6 +98,9 @@ pub struct Worker {
     /// The host that other workers should dial, if not the bound one
     #[arg(long, value_name = "HOST")]
     pub advertise: Option<String>,
+    /// For health checks: it exists, and is written twice a second, while every stage takes work
+    #[arg(long, value_name = "FILE")]
+    pub ready_file: Option<PathBuf>,
     #[command(flatten)]
     pub secret: Secret,
     #[command(flatten)]
@@ -101,6 +111,24 @@ pub struct Worker {
 pub struct Server {
     #[arg(long, default_value = "http://127.0.0.1:8000", env = "OMNISTAGE_URL")]
     pub url: String,
+    #[command(flatten)]
+    pub key: ApiKey,
+}
+
+#[derive(Args)]
+pub struct Scale {
+    #[arg(required = true, value_name = "STAGE=N")]
+    pub counts: Vec<String>,
+    #[command(flatten)]
+    pub server: Server,
+}
+
+#[derive(Args)]
+pub struct Trace {
+    /// A reply's x-request-id [default: the latest request]
+    pub request_id: Option<String>,
+    #[command(flatten)]
+    pub server: Server,
 }
 
 #[derive(Args)]
@@ -110,6 +138,35 @@ pub struct Http {
     /// 0 takes a free port
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
+    #[command(flatten)]
+    pub key: ApiKey,
+    /// Listen beyond loopback with no API key
+    #[arg(long, env = "OMNISTAGE_NO_API_KEY", value_parser = FalseyValueParser::new())]
+    pub no_api_key: bool,
+    /// An origin whose pages may call the API, as in https://app.example.com, or * for any
+    #[arg(long, env = "OMNISTAGE_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
+    pub allow_origin: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ApiKey {
+    /// The API's key, which other users of this machine can read here [default: the variable OMNISTAGE_API_KEY]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// A file that holds the API's key
+    #[arg(long, value_name = "FILE", conflicts_with = "api_key")]
+    api_key_file: Option<PathBuf>,
+}
+
+impl ApiKey {
+    pub fn read(&self) -> Result<Option<String>> {
+        let key = self.api_key_file.as_deref().map(read_secret).transpose()?.or_else(|| self.api_key.clone());
+        // A compose file passes a variable that is not set as an empty one.
+        let key = key.or_else(|| std::env::var("OMNISTAGE_API_KEY").ok().filter(|key| !key.is_empty()));
+        let is_usable = |key: &String| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(key.as_ref().is_none_or(is_usable), "the API key must be one word of printable ASCII");
+        Ok(key)
+    }
 }
 
 #[derive(Args, Default)]
@@ -143,12 +200,16 @@ pub struct Secret {
 impl Secret {
     /// Never an argument, which every user of the machine could read.
     pub fn read(&self) -> Result<String> {
-        let secret = match &self.secret_file {
-            Some(path) => std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?,
-            None => std::env::var(SECRET_VARIABLE).ok().with_context(|| {
+        match &self.secret_file {
+            Some(path) => read_secret(path),
+            None => std::env::var(SECRET_VARIABLE).ok().map(|secret| secret.trim().into()).with_context(|| {
                 format!("links need the deployment's secret: set {SECRET_VARIABLE}, or pass --secret-file")
-            })?,
-        };
-        Ok(secret.trim_start_matches('\u{feff}').trim().into())
+            }),
+        }
     }
+}
+
+fn read_secret(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').trim().into())
 }

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::gateway::{self, Gateway};
-use crate::launcher::{Launcher, Rendezvous};
+use crate::gateway::{self, Access, Gateway};
+use crate::launcher::Launcher;
 use crate::pipeline::Pipeline;
+use crate::rendezvous::Rendezvous;
 use crate::signals::StopSignals;
 use crate::{cli, hub};
 
-const POLL: Duration = Duration::from_millis(10);
+pub const POLL: Duration = Duration::from_millis(10);
 const REMIND_EVERY: Duration = Duration::from_secs(10);
 
 /// `omnistage serve`
@@ -30,7 +31,7 @@ pub fn gateway(arguments: cli::Gateway) -> Result<()> {
     let address = address.with_context(|| format!("--listen takes HOST:PORT, got {:?}", arguments.listen))?;
     let pipeline = Pipeline::load(arguments.serve.model.as_deref(), &arguments.serve.pipeline)?;
     actix::System::new().block_on(async {
-        let gateway = Gateway::start(pipeline, &format!("tcp://{address}"), &secret)?;
+        let gateway = Gateway::start(pipeline, &format!("tcp://{address}"), &secret, None)?;
         tracing::info!("workers join at {}", gateway.address.trim_start_matches("tcp://"));
         serve_http(gateway, listener).await
     })
@@ -44,18 +45,12 @@ pub fn with_workers(mut pipeline: Pipeline, work: impl AsyncFnOnce(Arc<Gateway>)
     pipeline.plan_memory(None)?;
     let rendezvous = Rendezvous::new()?;
     actix::System::new().block_on(async {
-        let gateway = Gateway::start(pipeline, &rendezvous.endpoint(), &rendezvous.secret)?;
-        let mut launcher = Launcher::start(&gateway.pipeline, &rendezvous)?;
-        let watch_start = async {
-            tokio::select! {
-                error = launcher.failure() => return error,
-                () = ready(&gateway) => launcher.mark_serving(),
-            }
-            launcher.failure().await
-        };
+        let (scaler, orders) = tokio::sync::mpsc::channel(1);
+        let gateway = Gateway::start(pipeline, &rendezvous.endpoint(), &rendezvous.secret, Some(scaler))?;
+        let mut launcher = Launcher::new(&gateway, &rendezvous)?;
         let outcome = tokio::select! {
             outcome = work(gateway.clone()) => outcome,
-            error = watch_start => Err(error),
+            outcome = launcher.run(orders) => outcome,
         };
         launcher.stop().await;
         outcome
@@ -69,15 +64,19 @@ pub async fn ready(gateway: &Gateway) {
     }
 }
 
-fn listen(cli::Http { host, port }: &cli::Http) -> Result<TcpListener> {
-    TcpListener::bind((host.as_str(), *port)).with_context(|| format!("cannot listen on {host}:{port}"))
+fn listen(http: &cli::Http) -> Result<(TcpListener, Access)> {
+    let cli::Http { host, port, .. } = http;
+    let listener =
+        TcpListener::bind((host.as_str(), *port)).with_context(|| format!("cannot listen on {host}:{port}"))?;
+    let access = Access::new(http, listener.local_addr()?.ip())?;
+    Ok((listener, access))
 }
 
 /// After a signal, new requests are refused and open ones get a grace period, which a second signal ends.
-async fn serve_http(gateway: Arc<Gateway>, listener: TcpListener) -> Result<()> {
+async fn serve_http(gateway: Arc<Gateway>, (listener, access): (TcpListener, Access)) -> Result<()> {
     let (mut signals, url, start) =
         (StopSignals::listen()?, format!("http://{}", listener.local_addr()?), Instant::now());
-    let server = gateway::http::server(gateway.clone(), listener)?;
+    let server = gateway::http::server(gateway.clone(), listener, access)?;
     let (handle, server) = (server.handle(), actix::spawn(server));
     tracing::info!("listening on {url}");
     let announce = async {
@@ -103,5 +102,6 @@ async fn serve_http(gateway: Arc<Gateway>, listener: TcpListener) -> Result<()> 
     };
     handle.stop(graceful).await;
     gateway.jobs.clear();
+    gateway.flush_traces().await;
     Ok(server.await??)
 }

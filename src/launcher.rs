@@ -1,137 +1,186 @@
-//! Runs a pipeline's workers as child processes, and restarts those that die.
+//! Runs a pipeline's workers as child processes, restarts those that die, and adds or retires replicas.
 
-use std::os::unix::fs::PermissionsExt;
-use std::process::Stdio;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use actix_web::rt::task::JoinHandle;
 use anyhow::{Context, Result, bail};
-use rustix::process::{Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal};
-use tempfile::TempDir;
+use futures_util::future::{join_all, try_join_all};
+use plane::Fault;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
-use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::sync::{mpsc, oneshot};
 
-use crate::cli::SECRET_VARIABLE;
-use crate::pipeline::Pipeline;
+use crate::deployment::POLL;
+use crate::gateway::Gateway;
+use crate::rendezvous::Rendezvous;
 
 const BACK_OFF: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(30);
-/// By the time that workers are stopped, their requests have ended.
+/// How long a worker may take to exit once its requests have ended.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Starting,
-    Serving,
-    Stopping,
+pub struct Rescale {
+    pub stage: String,
+    pub replicas: usize,
+    pub done: oneshot::Sender<Result<(), Fault>>,
 }
 
-/// What the processes of one machine share: a fresh secret, and a private folder for their sockets.
-pub struct Rendezvous {
-    folder: TempDir,
-    pub secret: String,
+/// A worker that is kept running.
+struct Post {
+    stages: Vec<String>,
+    /// Takes the time that the worker has to leave.
+    dismiss: oneshot::Sender<Duration>,
+    supervisor: JoinHandle<()>,
 }
 
-impl Rendezvous {
-    pub fn new() -> Result<Self> {
-        let folder =
-            tempfile::Builder::new().prefix("omnistage-").permissions(PermissionsExt::from_mode(0o700)).tempdir();
-        let secret = format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>());
-        Ok(Self { folder: folder.context("cannot make a folder for the sockets")?, secret })
-    }
-
-    pub fn endpoint(&self) -> String {
-        format!("ipc://{}/link", self.folder.path().display())
-    }
-
-    /// This program again, as a child that has the secret and dies with this process, however that ends.
-    /// Spawn it from the main thread, since it is really the spawning thread that it follows.
-    pub fn child(&self) -> Result<Command> {
-        let (mut command, parent) = (Command::new(std::env::current_exe()?), getpid());
-        // In its own group, Ctrl-C reaches it only through this process, which drains first.
-        command.env(SECRET_VARIABLE, &self.secret).stdin(Stdio::null()).process_group(0).kill_on_drop(true);
-        let follow_parent = move || {
-            set_parent_process_death_signal(Some(Signal::KILL))?;
-            if getppid() == Some(parent) { Ok(()) } else { Err(std::io::ErrorKind::NotFound.into()) }
-        };
-        // SAFETY: the closure makes two system calls, and allocates nothing.
-        unsafe { command.pre_exec(follow_parent) };
-        Ok(command)
-    }
+pub struct Launcher<'a> {
+    gateway: &'a Arc<Gateway>,
+    rendezvous: &'a Rendezvous,
+    config: PathBuf,
+    posts: Vec<Post>,
 }
 
-pub struct Launcher {
-    phase: watch::Sender<Phase>,
-    supervisors: JoinSet<Result<()>>,
-}
-
-impl Launcher {
-    pub fn start(pipeline: &Pipeline, rendezvous: &Rendezvous) -> Result<Self> {
+impl<'a> Launcher<'a> {
+    pub fn new(gateway: &'a Arc<Gateway>, rendezvous: &'a Rendezvous) -> Result<Self> {
         let config = rendezvous.folder.path().join("pipeline.toml");
-        std::fs::write(&config, toml::to_string(&pipeline.config)?)?;
-        let (phase, mut supervisors) = (watch::Sender::new(Phase::Starting), JoinSet::new());
-        for (name, stages) in pipeline.workers() {
-            for _ in 0..stages[0].settings.replicas.get() {
-                let mut command = rendezvous.child()?;
-                command.arg("worker").args(stages.iter().flat_map(|stage| ["--stage", &stage.name]));
-                command.args(["--join", &rendezvous.endpoint(), "--config"]).arg(&config);
-                supervisors.spawn(supervise(name.clone(), command, phase.subscribe()));
-            }
-        }
-        Ok(Self { phase, supervisors })
+        std::fs::write(&config, toml::to_string(&gateway.pipeline.config)?)?;
+        Ok(Self { gateway, rendezvous, config, posts: Vec::new() })
     }
 
-    /// A worker that exits before this point has a fault that a restart would not cure.
-    pub fn mark_serving(&self) {
-        self.phase.send_replace(Phase::Serving);
+    /// Resolves only if one of the pipeline's own workers cannot start.
+    pub async fn run(&mut self, mut orders: mpsc::Receiver<Rescale>) -> Result<()> {
+        let workers = self.gateway.pipeline.workers().into_iter().flat_map(|(_, stages)| {
+            let names: Vec<_> = stages.iter().map(|stage| stage.name.clone()).collect();
+            std::iter::repeat_n(names, stages[0].settings.replicas.get().into())
+        });
+        self.hire(workers.collect()).await?;
+        while let Some(Rescale { stage, replicas, done }) = orders.recv().await {
+            let _ = done.send(self.rescale(&stage, replicas).await);
+        }
+        std::future::pending().await
     }
 
-    /// Resolves if a worker cannot start.
-    pub async fn failure(&mut self) -> anyhow::Error {
-        match self.supervisors.join_next().await {
-            Some(Ok(Err(error))) => error,
-            _ => std::future::pending().await,
+    /// An added replica has a process of its own, and only such a one can be taken away.
+    async fn rescale(&mut self, stage: &str, replicas: usize) -> Result<(), Fault> {
+        let hosts = self.posts.iter().filter(|post| post.stages.iter().any(|name| name == stage));
+        let (present, shared) = (hosts.clone().count(), hosts.filter(|post| post.stages.len() > 1).count());
+        if replicas < shared {
+            let problem = format!("must be at least {shared}, since so many share a process with other stages");
+            return Err(Fault::invalid("replicas", problem));
         }
+        tracing::info!("scaling the {stage} stage from {present} to {replicas}");
+        let before = self.posts.len();
+        if let Err(error) = self.hire(vec![vec![stage.into()]; replicas.saturating_sub(present)]).await {
+            dismiss(self.posts.split_off(before), self.notice()).await;
+            return Err(Fault::internal(error));
+        }
+        // The oldest stay, for their caches.
+        let (mut kept, notice) = (shared, self.notice());
+        let surplus = self.posts.extract_if(.., |post| {
+            kept += usize::from(post.stages == [stage]);
+            post.stages == [stage] && kept > replicas
+        });
+        dismiss(surplus.collect(), notice).await;
+        Ok(())
+    }
+
+    fn notice(&self) -> Duration {
+        Duration::from_secs(self.gateway.pipeline.config.drain_seconds.into()) + EXIT_WAIT
+    }
+
+    /// Resolves once all are warm. One that exits before then has a fault that a restart would not cure.
+    async fn hire(&mut self, workers: Vec<Vec<String>>) -> Result<()> {
+        let mut starts = Vec::new();
+        for stages in workers {
+            let mut command = self.rendezvous.child()?;
+            command.arg("worker").args(stages.iter().flat_map(|stage| ["--stage", stage]));
+            command.args(["--join", &self.rendezvous.endpoint(), "--config"]).arg(&self.config);
+            let ((dismiss, dismissed), (started, start)) = (oneshot::channel(), oneshot::channel());
+            let supervisor = Supervisor { stages: stages.clone(), command, gateway: self.gateway.clone(), child: None };
+            self.posts.push(Post { stages, dismiss, supervisor: actix::spawn(supervisor.run(started, dismissed)) });
+            starts.push(async { start.await? });
+        }
+        try_join_all(starts).await.map(drop)
     }
 
     pub async fn stop(self) {
-        self.phase.send_replace(Phase::Stopping);
-        self.supervisors.join_all().await;
+        dismiss(self.posts, EXIT_WAIT).await;
     }
 }
 
-async fn supervise(name: String, mut command: Command, mut phase: watch::Receiver<Phase>) -> Result<()> {
-    let mut back_off = *BACK_OFF.start();
-    loop {
-        let (mut child, born) =
-            (command.spawn().with_context(|| format!("cannot start the {name} worker"))?, Instant::now());
-        let status = tokio::select! {
-            status = child.wait() => status?,
-            () = stopping(&mut phase) => return end(child).await,
+async fn dismiss(posts: Vec<Post>, notice: Duration) {
+    let leave = |Post { dismiss, supervisor, .. }| {
+        let _ = dismiss.send(notice);
+        supervisor
+    };
+    join_all(posts.into_iter().map(leave)).await;
+}
+
+struct Supervisor {
+    stages: Vec<String>,
+    command: Command,
+    gateway: Arc<Gateway>,
+    child: Option<Child>,
+}
+
+impl Supervisor {
+    async fn run(mut self, started: oneshot::Sender<Result<()>>, dismissed: oneshot::Receiver<Duration>) {
+        let keep = async {
+            let start = self.start().await;
+            let is_warm = start.is_ok();
+            let _ = started.send(start);
+            if is_warm {
+                self.keep_running().await;
+            }
         };
-        if *phase.borrow() == Phase::Starting {
-            bail!("the {name} worker ended while starting ({status})");
+        let notice = tokio::select! {
+            () = keep => return,
+            notice = dismissed => notice.unwrap_or_default(),
+        };
+        let Some(mut child) = self.child else { return };
+        if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid as i32)) {
+            let _ = kill_process(pid, Signal::TERM);
         }
-        if born.elapsed() > *BACK_OFF.end() {
-            back_off = *BACK_OFF.start();
+        if tokio::time::timeout(notice, child.wait()).await.is_err() {
+            let _ = child.kill().await;
         }
-        tracing::warn!("the {name} worker ended ({status}); restarting it in {} s", back_off.as_secs());
-        if tokio::time::timeout(back_off, stopping(&mut phase)).await.is_ok() {
-            return Ok(());
-        }
-        back_off = (2 * back_off).min(*BACK_OFF.end());
     }
-}
 
-async fn stopping(phase: &mut watch::Receiver<Phase>) {
-    let _ = phase.wait_for(|&phase| phase == Phase::Stopping).await;
-}
+    async fn start(&mut self) -> Result<()> {
+        let name = self.stages.join("+");
+        let child = self.child.insert(self.command.spawn().with_context(|| format!("cannot start the {name} worker"))?);
+        let pid = child.id();
+        while self.gateway.replicas().await.iter().filter(|replica| Some(replica.hello.pid) == pid).count()
+            < self.stages.len()
+        {
+            if let Ok(status) = tokio::time::timeout(POLL, child.wait()).await {
+                bail!("the {name} worker ended while starting ({})", status?);
+            }
+        }
+        Ok(())
+    }
 
-async fn end(mut child: Child) -> Result<()> {
-    if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid as i32)) {
-        kill_process(pid, Signal::TERM)?;
+    async fn wait(&mut self) -> Result<Infallible> {
+        let status = self.child.as_mut().context("no worker runs")?.wait().await?;
+        bail!("the {} worker ended ({status})", self.stages.join("+"))
     }
-    if tokio::time::timeout(EXIT_WAIT, child.wait()).await.is_err() {
-        child.kill().await?;
+
+    async fn keep_running(&mut self) {
+        let (mut back_off, mut born) = (*BACK_OFF.start(), Instant::now());
+        let Err(mut problem) = self.wait().await;
+        loop {
+            if born.elapsed() > *BACK_OFF.end() {
+                back_off = *BACK_OFF.start();
+            }
+            tracing::warn!("{problem:#}; restarting it in {} s", back_off.as_secs());
+            tokio::time::sleep(back_off).await;
+            (back_off, born) = ((2 * back_off).min(*BACK_OFF.end()), Instant::now());
+            Err(problem) = match self.start().await {
+                Ok(()) => self.wait().await,
+                Err(error) => Err(error),
+            };
+        }
     }
-    Ok(())
 }

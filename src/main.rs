@@ -9,15 +9,17 @@ mod gateway;
 mod hub;
 mod launcher;
 mod pipeline;
+mod rendezvous;
 mod run;
 mod signals;
+mod waterfall;
 mod worker;
 
 use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
@@ -53,6 +55,12 @@ fn execute(command: Command) -> Result<()> {
         Command::Gateway(arguments) => deployment::gateway(arguments),
         Command::Worker(arguments) => worker::run(arguments),
         Command::Status(server) => client::status(&server),
+        Command::Scale(arguments) => client::scale(&arguments),
+        Command::Trace(arguments) => waterfall::run(&arguments),
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut Cli::command(), "omnistage", &mut std::io::stdout());
+            Ok(())
+        }
         Command::Doctor => doctor::run(),
         Command::Bench(arguments) => bench::run(arguments),
     }

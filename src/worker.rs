@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::num::NonZero;
+use std::path::Path;
 use std::time::Duration;
 
 use actors::{StageSettings, WorkerSettings, run_worker};
@@ -67,7 +68,9 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
     let stages = stages.collect::<Result<_>>()?;
     let outcome = actix::System::new().block_on(async {
         let mut signals = StopSignals::listen()?;
-        run_worker(settings, stages, signals.next()).await
+        let report = |ready| arguments.ready_file.as_deref().map_or(Ok(()), |file| mark(file, ready));
+        report(false)?;
+        run_worker(settings, stages, signals.next(), report).await
     });
     if let Err(error) = &outcome {
         eprintln!("error: {error:#}");
@@ -75,6 +78,15 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
     // Another stage's thread may still be inside libtorch, whose destructors would pull the floor from under it.
     // SAFETY: nothing is buffered, and `_exit` has no precondition.
     unsafe { libc::_exit(outcome.is_err().into()) }
+}
+
+fn mark(file: &Path, ready: bool) -> Result<()> {
+    let marked = match ready {
+        true => std::fs::write(file, "ready\n"),
+        false if file.exists() => std::fs::remove_file(file),
+        false => Ok(()),
+    };
+    marked.with_context(|| format!("cannot use --ready-file {}", file.display()))
 }
 
 fn stage_settings(pipeline: &Pipeline, stage: &Stage, endpoint: String) -> Result<StageSettings> {

@@ -2,11 +2,13 @@
 
 import base64
 import contextlib
+import http.client
 import io
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,6 +28,7 @@ REFERENCE = Path(os.environ.get("OMNISTAGE_REFERENCE", ROOT.parent / "shared"))
 # As in "--device cuda --dtype f32".
 SERVE_FLAGS = os.environ.get("OMNISTAGE_TEST_FLAGS", "").split()
 CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
+SPEECH_ONLY = ["--config", ROOT / "configs/speech.toml"]
 
 
 def wait_for(condition, seconds=60):
@@ -78,10 +81,11 @@ class Server(Process):
         if command == "serve":
             self.logged("ready in")
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, headers=None, method=None):
         """The response, whatever its status, with its body still unread."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"content-type": "application/json"})
+        headers = {"content-type": "application/json"} | (headers or {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
             return urllib.request.urlopen(request, timeout=300)
         except urllib.error.HTTPError as error:
@@ -125,6 +129,19 @@ class Server(Process):
         gauges += ["inbox_bytes", "link_queue_bytes", "cache_blocks_used"]
         wait_for(lambda: not any(row["running"] or row["waiting"] for row in self.stages()), 20)
         wait_for(lambda: not any(self.metric(f"omnistage_{gauge}") for gauge in gauges), 20)
+
+
+@contextlib.contextmanager
+def slow_client(server, path, body):
+    """A response on a connection with a small buffer, so that the server soon feels a client that stops reading."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection.sock = socket.socket()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
+    connection.sock.settimeout(120)
+    connection.sock.connect((connection.host, connection.port))
+    connection.request("POST", path, json.dumps(body))
+    with contextlib.closing(connection), connection.getresponse() as response:
+        yield response
 
 
 def user(prompt, **fields):

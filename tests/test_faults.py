@@ -12,35 +12,26 @@ from pathlib import Path
 
 import pytest
 import zmq
-from harness import CHAT, ROOT, SPEECH, Process, Server, events, run, user, wait_for
+from harness import CHAT, SPEECH, SPEECH_ONLY, Process, Server, events, run, slow_client, user, wait_for
 
-SPEECH_ONLY = ["--config", ROOT / "configs/speech.toml"]
 LONG = {
     "input": "The road winds on through fields of barley and into the hills. " * 64,
     "response_format": "wav",
     "seed": 1,
 }
 ENDLESS = user("Tell me a story.", modalities=["text", "audio"], stream=True, max_tokens=4000, ignore_eos=True)
+SPOKEN = ["thinker", "talker", "decoder", "materializer"]
 SECRET = {"OMNISTAGE_SECRET": "a secret for the tests"}
-
-
-@contextlib.contextmanager
-def slow_client(server, path, body):
-    """A response on a connection with a small buffer, so that the server soon feels a client that stops reading."""
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
-    connection.sock = socket.socket()
-    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
-    connection.sock.settimeout(120)
-    connection.sock.connect((connection.host, connection.port))
-    connection.request("POST", path, json.dumps(body))
-    with contextlib.closing(connection), connection.getresponse() as response:
-        yield response
 
 
 def wait_until_paused(server, count=1):
     wait_for(
         lambda: all(server.metric("omnistage_paused_requests", stage=stage) == count for stage in ("talker", "decoder"))
     )
+
+
+def running(server):
+    return [row["stage"] for row in server.stages() if row["running"]]
 
 
 def pids(server):
@@ -62,7 +53,7 @@ def test_a_client_that_stops_reading_pauses_only_its_own_request_in_bounded_memo
         wait_until_paused(voice)
         assert voice.metric("omnistage_tensor_bytes_sent_total", stage="materializer") - before < 1e6 < len(whole) / 3
         assert voice.metric("omnistage_inbox_bytes") + voice.metric("omnistage_unread_bytes") < 1.2e6
-        assert [row["running"] for row in voice.stages()] == [0, 1, 1, 1]
+        assert running(voice) == SPOKEN[1:]
         assert len(voice.speak("Another listener is served meanwhile.")) > 50_000
         assert response.read() == whole
     voice.wait_until_idle()
@@ -80,7 +71,7 @@ def test_clients_that_leave_free_every_stage(voice):
     # A reply that is not streamed has nothing to write that could fail.
     connection = http.client.HTTPConnection(voice.url.removeprefix("http://"))
     connection.request("POST", CHAT, json.dumps(ENDLESS | {"stream": False}))
-    wait_for(lambda: [row["running"] for row in voice.stages()] == [1, 1, 1, 1])
+    wait_for(lambda: running(voice) == SPOKEN)
     connection.close()
     voice.wait_until_idle()
     wait_for(lambda: descriptors() <= before)
@@ -114,8 +105,8 @@ def test_ten_times_the_capacity_is_refused_while_the_admitted_go_on_and_a_stalle
 
 
 def test_a_dead_or_frozen_worker_fails_its_requests_by_name_and_is_replaced():
-    with Server() as server:
-        for stage, blow in [(row["stage"], signal.SIGKILL) for row in server.stages()] + [("talker", signal.SIGSTOP)]:
+    with Server("--set", "failover_seconds=0") as server:
+        for stage, blow in [(stage, signal.SIGKILL) for stage in SPOKEN] + [("talker", signal.SIGSTOP)]:
             pid = server.stages(stage)[0]["pid"]
             with server.open(CHAT, ENDLESS) as response:
                 response.readline()
@@ -142,7 +133,7 @@ def test_a_request_begins_again_from_its_journal_on_another_replica():
 
     request = ENDLESS | {"max_tokens": 120, "temperature": 0.8, "frequency_penalty": 0.5, "seed": 4}
     with Server("--replicas", "thinker=2", "--replicas", "decoder=2") as server:
-        wait_for(lambda: len(server.stages()) == 6)
+        wait_for(lambda: len(server.stages("thinker") + server.stages("decoder")) == 4)
         undisturbed = text_and_audio(server.fetch(CHAT, request))
         for stage in ("thinker", "decoder"):
             server.wait_until_idle()
@@ -202,9 +193,13 @@ def test_workers_join_over_tcp_in_any_order_and_only_with_the_secret():
                 peer.connect(f"tcp://{address}")
                 for frames, line in [
                     ([b"\x09\x00"], "protocol version 9"),
-                    ([b"\x01\x00" + b"\xff" * 20], "malformed"),
+                    ([b"\x02\x00" + b"\xff" * 20], "malformed"),
                     ([b"a", b"b", b"c"], "not those of a packet"),
                 ]:
                     peer.send_multipart(frames)
                     gateway.logged(line)
+                with context.socket(zmq.DEALER) as stranger:
+                    stranger.linger = 0
+                    stranger.connect(f"tcp://{address}")
+                    gateway.logged("it offered no secret")
                 assert gateway.speak("Across the wire.", seed=1) == expected

@@ -13,15 +13,15 @@ use anyhow::{Context as _, Result, bail};
 use bytes::{Bytes, BytesMut};
 use clap::Args;
 use plane::{
-    CHUNK_OVERHEAD, Desk, Dispatcher, Hello, Job, Leg, Links, Need, Network, Payload, Profile, Sockets, Station, Trace,
-    Work,
+    CHUNK_OVERHEAD, Desk, Dispatcher, Hello, Job, Leg, Links, Need, Network, Payload, Policy, Profile, Sockets,
+    Station, Trace, Work,
 };
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::oneshot;
 
 use super::report::Percentiles;
 use crate::cli::SECRET_VARIABLE;
-use crate::launcher::Rendezvous;
+use crate::rendezvous::Rendezvous;
 
 /// Bytes, and how many tensors of that size.
 const SIZES: [(usize, usize); 5] = [(4 << 10, 500), (64 << 10, 300), (1 << 20, 200), (4 << 20, 100), (16 << 20, 30)];
@@ -59,7 +59,8 @@ async fn measure(tcp: bool, bytes: usize, count: usize) -> Result<Vec<f64>> {
     let sockets = Sockets::listen(&Network::new(&rendezvous.secret)?, &endpoint, None)?;
     let arguments = ["bench", "hop", "--send-to", sockets.address(), "--bytes", &bytes.to_string()].map(String::from);
     let mut child = rendezvous.child()?.args(arguments).spawn()?;
-    let (dispatcher, (sender, finished)) = (Dispatcher::new(links(), Duration::MAX), oneshot::channel());
+    let (dispatcher, (sender, finished)) =
+        (Dispatcher::new(links(), Policy { traces: 1, ..Policy::default() }), oneshot::channel());
     Receiver { dispatcher, sockets, bytes, count, micros: Vec::new(), finished: Some(sender) }.start();
     tokio::select! {
         micros = finished => micros?,
@@ -90,7 +91,7 @@ impl Receiver {
     fn advance(&mut self) -> Result<bool> {
         if self.dispatcher.open_requests() == 0 && self.dispatcher.replicas().next().is_some() {
             let leg = Leg { stage: STAGE.into(), job: Job::default(), feeds: Vec::new(), to_client: true };
-            self.dispatcher.open(0, Trace::default(), vec![leg]);
+            self.dispatcher.open(0, Trace::default(), Instant::now(), vec![leg]);
             return Ok(true);
         }
         let Some(ticket) = self.dispatcher.poll_readable() else { return Ok(false) };

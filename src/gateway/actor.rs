@@ -2,14 +2,16 @@
 
 use std::collections::HashMap;
 use std::task::Context as TaskContext;
+use std::time::Instant;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, Message, MessageResult, WrapFuture};
 use actors::{Linked, Pump};
 use metrics_exporter_prometheus::PrometheusHandle;
-use plane::{Dispatcher, Fault, Itinerary, Payload, Sockets, Ticket};
+use plane::{Dispatcher, Fault, Itinerary, Node, Payload, Sockets, Ticket};
 use tokio::sync::oneshot;
 
 use super::Origin;
+use super::otlp::Exporter;
 
 /// Outputs, each with its leg.
 pub type Delivery = Result<Vec<(usize, Payload)>, Fault>;
@@ -18,6 +20,7 @@ pub struct Switchboard {
     dispatcher: Dispatcher,
     sockets: Sockets,
     recorder: PrometheusHandle,
+    exporter: Option<Exporter>,
     /// The handlers that wait for output. Each has one call out at a time.
     waiting: HashMap<Ticket, oneshot::Sender<Delivery>>,
 }
@@ -32,7 +35,7 @@ pub struct Open {
 
 pub struct Next(pub Ticket, pub oneshot::Sender<Delivery>);
 
-pub struct Inspect<T>(pub fn(&Dispatcher) -> T);
+pub struct Inspect<T>(pub Box<dyn FnOnce(&Dispatcher) -> T + Send>);
 
 impl Message for Open {
     type Result = ();
@@ -47,13 +50,24 @@ impl<T: 'static> Message for Inspect<T> {
 }
 
 impl Switchboard {
-    pub fn new(dispatcher: Dispatcher, sockets: Sockets, recorder: PrometheusHandle) -> Self {
-        Self { dispatcher, sockets, recorder, waiting: HashMap::new() }
+    pub fn new(
+        dispatcher: Dispatcher,
+        sockets: Sockets,
+        recorder: PrometheusHandle,
+        exporter: Option<Exporter>,
+    ) -> Self {
+        Self { dispatcher, sockets, recorder, exporter, waiting: HashMap::new() }
+    }
+
+    /// The dispatcher, with its clock set.
+    fn now(&mut self) -> &mut Dispatcher {
+        self.dispatcher.links().set_now(Instant::now());
+        &mut self.dispatcher
     }
 
     fn deliver(&mut self, ticket: Ticket) {
         let Some(handler) = self.waiting.remove(&ticket) else { return };
-        match self.dispatcher.take(ticket) {
+        match self.now().take(ticket) {
             Ok(outputs) if outputs.is_empty() => drop(self.waiting.insert(ticket, handler)),
             // A handler that has just gone is about to close its request.
             delivery => drop(handler.send(delivery)),
@@ -76,6 +90,8 @@ impl Linked for Switchboard {
         while std::mem::take(&mut delivered) {
             if self.sockets.drive(task, &mut self.dispatcher) {
                 self.recorder.run_upkeep();
+                let export = |record: &_| self.exporter.iter().for_each(|exporter| exporter.export(record));
+                self.dispatcher.traces.settle(plane::micros(Instant::now()), export);
             }
             while let Some(ticket) = self.dispatcher.poll_readable() {
                 self.deliver(ticket);
@@ -90,14 +106,14 @@ impl Handler<Open> for Switchboard {
 
     fn handle(
         &mut self,
-        Open { origin: Origin { ticket, trace, .. }, itinerary, gone, first }: Open,
+        Open { origin: Origin { ticket, trace, arrived }, itinerary, gone, first }: Open,
         context: &mut Context<Self>,
     ) {
-        self.dispatcher.open(ticket, trace, itinerary);
+        self.now().open(ticket, trace, arrived, itinerary);
         self.waiting.insert(ticket, first);
         context.spawn(gone.into_actor(self).then(move |_, this, _| {
             this.waiting.remove(&ticket);
-            this.dispatcher.close(ticket);
+            this.now().close(ticket);
             // The pump has had its turn already, and the cancels must not wait for the next tick.
             tokio::task::yield_now().into_actor(this)
         }));

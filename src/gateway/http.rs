@@ -12,21 +12,25 @@ use actix_web::web::{self, Data};
 use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Resource, Route};
 use anyhow::Result;
 
-use super::api::{ApiError, chat, images, operations, sockets, speech, transcriptions, videos};
-use super::{Gateway, Origin, console};
+use super::api::{ApiError, chat, images, operations, sockets, speech, traces, transcriptions, videos};
+use super::{Access, Gateway, Origin, access, console};
 
 /// Left to itself the kernel buffers minutes of audio for a client that has stopped reading.
 const SEND_BUFFER_BYTES: usize = 128 << 10;
 
-pub fn server(gateway: Arc<Gateway>, listener: TcpListener) -> Result<Server> {
+pub fn server(gateway: Arc<Gateway>, listener: TcpListener, access: Access) -> Result<Server> {
     rustix::net::sockopt::set_socket_send_buffer_size(&listener, SEND_BUFFER_BYTES)?;
     // A request that stalls fails, but only the kernel can end a connection on which nothing can be written.
     let stall_ms = gateway.pipeline.config.stall_seconds.get().saturating_add(2).saturating_mul(1000);
     rustix::net::sockopt::set_tcp_user_timeout(&listener, stall_ms.min(i32::MAX as u32))?;
     rustix::net::listen(&listener, 1024)?;
+    let access = Data::new(access);
     let app = move || {
         App::new()
             .app_data(Data::from(gateway.clone()))
+            .app_data(access.clone())
+            .wrap(from_fn(access::guard))
+            .wrap(access::cors(access.clone()))
             .wrap(from_fn(identify))
             .service(resource("/v1/chat/completions", web::post().to(chat::handle)))
             .service(resource("/v1/audio/speech", web::post().to(speech::handle)))
@@ -41,6 +45,9 @@ pub fn server(gateway: Arc<Gateway>, listener: TcpListener) -> Result<Server> {
             .service(resource("/v1/models", web::get().to(operations::models)))
             .service(resource("/v1/models/{model:.+}", web::get().to(operations::model)))
             .service(resource("/v1/stages", web::get().to(operations::stages)))
+            .service(resource("/v1/stages/{stage}", web::put().to(operations::scale)))
+            .service(resource("/v1/traces", web::get().to(traces::list)))
+            .service(resource("/v1/traces/{id}", web::get().to(traces::retrieve)))
             .service(resource("/health", web::get().to(operations::health)))
             .service(resource("/ready", web::get().to(operations::ready)))
             .service(resource("/metrics", web::get().to(operations::metrics)))

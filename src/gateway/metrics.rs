@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
-use metrics::gauge;
+use metrics::{counter, gauge};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use plane::Dispatcher;
 
@@ -17,9 +17,17 @@ pub fn install(replica: Option<&str>) -> Result<PrometheusHandle> {
         .install_recorder()?)
 }
 
-pub fn observe(dispatcher: &Dispatcher) {
+pub fn observe(dispatcher: &Dispatcher, stages: &[String]) {
     gauge!("omnistage_open_requests").set(dispatcher.open_requests() as f64);
     gauge!("omnistage_unread_bytes").set(dispatcher.inbox_bytes() as f64);
+    for stage in stages {
+        let (labels, replicas) = ([("stage", stage.clone())], dispatcher.replicas());
+        let loads: Vec<_> =
+            replicas.filter(|replica| replica.hello.stage == *stage).map(|replica| replica.load).collect();
+        gauge!("omnistage_replicas", &labels).set(loads.iter().filter(|load| !load.draining).count() as f64);
+        gauge!("omnistage_stage_load", &labels).set(loads.iter().map(|load| load.running + load.waiting).sum::<u32>());
+        counter!("omnistage_failovers_total", &labels).absolute(dispatcher.failovers.get(stage).copied().unwrap_or(0));
+    }
 }
 
 /// Prometheus wants each family in one piece. Stages that share a process send the same series, which count once.

@@ -1,11 +1,14 @@
 //! The gateway: it validates requests, has them admitted, and streams their output to clients.
 
+mod access;
 mod actor;
 pub mod api;
 mod console;
 pub mod http;
 mod jobs;
 pub mod metrics;
+mod origin;
+mod otlp;
 mod reply;
 
 use std::sync::Arc;
@@ -15,60 +18,49 @@ use std::time::{Duration, Instant};
 use actix::{Actor, Addr};
 use anyhow::Result;
 use metrics_exporter_prometheus::PrometheusHandle;
-use plane::{Dispatcher, Fault, Itinerary, Links, Network, Replica, Sockets, Ticket, Trace};
+use plane::{Dispatcher, Fault, Itinerary, Links, Network, Policy, Replica, Sockets};
+use tokio::sync::mpsc;
 
+use crate::launcher::Rescale;
 use crate::pipeline::Pipeline;
+pub use access::Access;
 use actor::{Inspect, Switchboard};
 use jobs::Jobs;
+pub use origin::Origin;
+use otlp::Exporter;
 pub use reply::{Event, Progress, Reply};
-
-/// Who a request is, from the moment that it comes.
-#[derive(Clone, Copy)]
-pub struct Origin {
-    ticket: Ticket,
-    trace: Trace,
-    arrived: Instant,
-}
-
-impl Origin {
-    /// Joins the trace of a W3C `traceparent` header, or starts one.
-    pub fn new(traceparent: Option<&str>) -> Self {
-        let ticket = rand::random();
-        let joined = traceparent
-            .and_then(|header| u128::from_str_radix(header.split('-').nth(1).filter(|id| id.len() == 32)?, 16).ok());
-        let trace = Trace { trace_id: joined.filter(|&id| id != 0).unwrap_or_else(rand::random), parent_span: ticket };
-        Self { ticket, trace, arrived: Instant::now() }
-    }
-
-    /// Another request in the same trace.
-    pub fn sibling(&self) -> Self {
-        Self { ticket: rand::random(), ..*self }
-    }
-
-    pub fn id(&self) -> String {
-        format!("{:016x}", self.ticket)
-    }
-}
 
 pub struct Gateway {
     pub pipeline: Pipeline,
     /// Where workers join.
     pub address: String,
     pub jobs: Jobs,
+    /// Absent where something else starts the workers.
+    scaler: Option<mpsc::Sender<Rescale>>,
     switchboard: Addr<Switchboard>,
+    exporter: Option<Exporter>,
     recorder: PrometheusHandle,
     draining: AtomicBool,
 }
 
 impl Gateway {
-    pub fn start(pipeline: Pipeline, endpoint: &str, secret: &str) -> Result<Arc<Self>> {
+    pub fn start(
+        pipeline: Pipeline,
+        endpoint: &str,
+        secret: &str,
+        scaler: Option<mpsc::Sender<Rescale>>,
+    ) -> Result<Arc<Self>> {
         let (sockets, recorder) = (Sockets::listen(&Network::new(secret)?, endpoint, None)?, metrics::install(None)?);
-        let stall_timeout = Duration::from_secs(pipeline.config.stall_seconds.get().into());
-        let dispatcher = Dispatcher::new(Links::new(rand::random(), Instant::now()), stall_timeout);
-        let (address, switchboard) =
-            (sockets.address().into(), Switchboard::new(dispatcher, sockets, recorder.clone()).start());
-        let jobs = Jobs::new(&pipeline.config);
-        Ok(Arc::new(Self { pipeline, address, jobs, switchboard, recorder, draining: false.into() }))
+        let (config, exporter) = (&pipeline.config, Exporter::from_environment()?);
+        let policy = Policy {
+            stall_timeout: Some(Duration::from_secs(config.stall_seconds.get().into())),
+            failover_timeout: Duration::from_secs(config.failover_seconds.into()),
+            traces: config.keep_traces as usize,
+        };
+        let dispatcher = Dispatcher::new(Links::new(rand::random(), Instant::now()), policy);
+        let (address, jobs) = (sockets.address().into(), Jobs::new(config));
+        let switchboard = Switchboard::new(dispatcher, sockets, recorder.clone(), exporter.clone()).start();
+        Ok(Arc::new(Self { pipeline, address, jobs, scaler, switchboard, exporter, recorder, draining: false.into() }))
     }
 
     /// Resolves with the request's first output at hand, so that a refusal or an early fault can still be a status.
@@ -88,8 +80,15 @@ impl Gateway {
         self.draining.load(Relaxed)
     }
 
-    async fn inspect<T: Default + Send + 'static>(&self, look: fn(&Dispatcher) -> T) -> T {
-        self.switchboard.send(Inspect(look)).await.unwrap_or_default()
+    async fn inspect<T: Default + Send + 'static>(&self, look: impl FnOnce(&Dispatcher) -> T + Send + 'static) -> T {
+        self.switchboard.send(Inspect(Box::new(look))).await.unwrap_or_default()
+    }
+
+    /// Gives the collector, if there is one, the traces of the last requests.
+    pub async fn flush_traces(&self) {
+        if let Some(exporter) = &self.exporter {
+            exporter.flush().await;
+        }
     }
 
     pub async fn open_requests(&self) -> usize {
@@ -117,7 +116,9 @@ impl Gateway {
     /// This process's metrics and every replica's, as Prometheus text.
     pub async fn metrics(&self) -> String {
         let replicas = self.replicas().await;
-        self.inspect(metrics::observe).await;
-        metrics::merge([self.recorder.render()].into_iter().chain(replicas.into_iter().map(|replica| replica.metrics)))
+        let stages: Vec<_> = self.pipeline.stages.iter().map(|stage| stage.name.clone()).collect();
+        self.inspect(move |dispatcher| metrics::observe(dispatcher, &stages)).await;
+        let pages = replicas.into_iter().map(|replica| replica.vitals.metrics);
+        metrics::merge([self.recorder.render()].into_iter().chain(pages))
     }
 }

@@ -3,7 +3,7 @@
 use actix::Addr;
 use bytes::Bytes;
 use metrics::{counter, histogram};
-use plane::{Ending, Fault, FaultKind, Finish, Itinerary, Mark, Notice, Payload};
+use plane::{Ending, Fault, Finish, Itinerary, Mark, Notice, Payload};
 use tokio::sync::oneshot;
 
 use super::Origin;
@@ -135,13 +135,7 @@ impl Reply {
     }
 
     fn interpret(&mut self, delivery: Delivery) -> Result<Vec<Event>, Fault> {
-        let outputs = delivery.inspect_err(|fault| {
-            self.outcome = match fault.kind {
-                FaultKind::Invalid { .. } => "invalid",
-                FaultKind::Busy { .. } => "refused",
-                _ => "failed",
-            }
-        })?;
+        let outputs = delivery.inspect_err(|fault| self.outcome = fault.outcome())?;
         let (mut events, elapsed) = (Vec::new(), self.origin.arrived.elapsed());
         for (leg, payload) in outputs {
             match payload {

@@ -20,6 +20,8 @@ pub struct Config {
     pub random_weights: bool,
     pub drain_seconds: u32,
     pub stall_seconds: NonZeroU32,
+    pub failover_seconds: u32,
+    pub keep_traces: u32,
     /// The hosts from which a request may have media fetched, each `HOST` or `HOST:PORT`.
     pub media_hosts: Vec<String>,
     /// How long a finished video job is kept, and the most bytes that all their files may take.
@@ -55,6 +57,8 @@ impl Default for Config {
             random_weights: false,
             drain_seconds: 30,
             stall_seconds: const { NonZeroU32::new(120).unwrap() },
+            failover_seconds: 4,
+            keep_traces: 1024,
             media_hosts: Vec::new(),
             video_keep_seconds: const { NonZeroU32::new(3600).unwrap() },
             video_keep_bytes: const { NonZeroU64::new(4 << 30).unwrap() },

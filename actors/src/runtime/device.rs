@@ -5,10 +5,10 @@ use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use metrics::{gauge, histogram};
+use metrics::{counter, gauge, histogram};
 use models::Output;
 use models::wire::Outgoing;
 use plane::{Chunk, Fault, Orders, Report, RequestId, Work};
@@ -43,11 +43,29 @@ pub struct Mailbox<S> {
     orders: Mutex<Option<Orders<S>>>,
     woken: AtomicBool,
     changed: Condvar,
+    pub activity: Mutex<Activity>,
+}
+
+/// What the device thread tells its actor of itself.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub paused: u64,
+    pub stalls: u64,
+    worked: Duration,
+    working_since: Option<Instant>,
+}
+
+impl Activity {
+    /// A step may be longer than the time between two looks.
+    pub fn worked(&self) -> Duration {
+        self.worked + self.working_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
 }
 
 impl<S> Mailbox<S> {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { orders: Mutex::new(Some(Orders::default())), woken: false.into(), changed: Condvar::new() })
+        let (woken, changed, activity) = Default::default();
+        Arc::new(Self { orders: Mutex::new(Some(Orders::default())), woken, changed, activity })
     }
 
     pub fn post(&self, orders: &mut Orders<S>) {
@@ -80,10 +98,12 @@ impl<S> Mailbox<S> {
 
 /// Schedules, runs and commits one step. Returns how many requests took part.
 pub fn turn<R: Runner>(runner: &mut R, desk: &mut Desk<R::State>) -> usize {
-    let ready = desk.ready(Instant::now());
+    let start = Instant::now();
+    let ready = desk.ready(start);
     let outcomes = runner.step(desk, &ready);
-    let batch = outcomes.len();
+    let (batch, step) = (outcomes.len(), start.elapsed());
     for (id, outputs) in outcomes {
+        desk.charge(id, step);
         let emit = |output: Output| output.try_map(Outgoing::start).map(|output| desk.emit(Instant::now(), id, output));
         if let Err(error) = outputs.and_then(|outputs| outputs.into_iter().try_for_each(emit)) {
             desk.fail(id, Fault::internal(error));
@@ -103,13 +123,15 @@ pub fn run<R: Runner>(
     let labels = [("stage", stage.to_owned())];
     let (step_seconds, batch_size) =
         (histogram!("omnistage_step_seconds", &labels), histogram!("omnistage_batch_size", &labels));
-    let (paused, queued) =
-        (gauge!("omnistage_paused_requests", &labels), gauge!("omnistage_output_queue_steps", &labels));
+    let (underruns, queued) =
+        (counter!("omnistage_underruns_total", &labels), gauge!("omnistage_output_queue_steps", &labels));
+    let activity = || mailbox.activity.lock().expect("no holder panics");
     let outputs = OutputQueue::new(OUTPUT_QUEUE)?;
     let mut pending: VecDeque<(Handle, Vec<RequestId>)> = VecDeque::new();
     let mut idle = true;
     while let Some(orders) = mailbox.take(idle) {
         let start = Instant::now();
+        activity().working_since = Some(start);
         desk.obey(start, orders);
         let batch = turn(&mut runner, &mut desk);
         if batch > 0 {
@@ -134,7 +156,9 @@ pub fn run<R: Runner>(
                 owners.into_iter().for_each(|id| desk.fail(id, Fault::internal(error)));
             }
         }
-        paused.set(desk.paused() as f64);
+        let worked = activity().worked();
+        *activity() = Activity { paused: desk.paused() as u64, stalls: desk.stalls, worked, working_since: None };
+        underruns.absolute(desk.underruns);
         queued.set(pending.len() as f64);
     }
     outputs.close();
@@ -144,11 +168,11 @@ pub fn run<R: Runner>(
 /// Waits for an output's values to reach the host.
 fn arrive(report: Report<Outgoing>) -> Report {
     match report {
-        Report::Output(id, Chunk { seq, offset, payload }) => match payload.try_map(Outgoing::finish) {
-            Ok(payload) => Report::Output(id, Chunk { seq, offset, payload }),
+        Report::Output(id, Chunk { seq, offset, making, payload }) => match payload.try_map(Outgoing::finish) {
+            Ok(payload) => Report::Output(id, Chunk { seq, offset, making, payload }),
             Err(error) => Report::Failed(id, Fault::internal(error)),
         },
-        Report::Consumed(id, from, cost) => Report::Consumed(id, from, cost),
+        Report::Consumed(id, from, at) => Report::Consumed(id, from, at),
         Report::Failed(id, fault) => Report::Failed(id, fault),
         Report::Waiting(count) => Report::Waiting(count),
     }

@@ -53,13 +53,15 @@ pub struct Worker {
 }
 
 /// Serves until `stop` resolves and the open requests have ended. Call it on an actix system.
+/// Twice a second, `report` is told whether every stage takes work.
 pub async fn run_worker(
     settings: WorkerSettings,
     stages: Vec<StageSettings>,
     stop: impl Future<Output = ()>,
+    report: impl Fn(bool) -> Result<()>,
 ) -> Result<()> {
     let worker = Arc::new(Worker { settings, draining: false.into(), serving: 0.into(), actors: Arbiter::current() });
-    let (sender, mut endings) = mpsc::channel(stages.len().max(1));
+    let (count, (sender, mut endings)) = (stages.len(), mpsc::channel(stages.len().max(1)));
     for stage in stages {
         let (worker, sender) = (worker.clone(), sender.clone());
         std::thread::Builder::new().name(stage.name.clone()).spawn(move || {
@@ -67,9 +69,14 @@ pub async fn run_worker(
             sender.blocking_send(ending.with_context(|| format!("the {} stage cannot run", stage.name)))
         })?;
     }
-    tokio::select! {
-        Some(ending) = endings.recv() => return ending,
-        () = stop => worker.draining.store(true, Relaxed),
+    let mut stop = std::pin::pin!(stop);
+    while !worker.draining.load(Relaxed) {
+        tokio::select! {
+            Some(ending) = endings.recv() => return report(false).and(ending),
+            () = &mut stop => worker.draining.store(true, Relaxed),
+            () = tokio::time::sleep(2 * plane::TICK) => {}
+        }
+        report(worker.serving.load(Relaxed) == count && !worker.draining.load(Relaxed))?;
     }
     let deadline = tokio::time::Instant::now() + worker.settings.grace;
     while worker.serving.load(Relaxed) > 0 {
@@ -150,7 +157,8 @@ impl Hosting<'_> {
             let _ = sender.send(sockets.map(|sockets| {
                 let hello = Hello { address: sockets.address().into(), ..hello };
                 let station = Station::new(Links::new(rand::random(), Instant::now()), hello, intake);
-                Stage { name, worker, station, sockets, mailbox: posts, ticks: 0 }.start()
+                Stage { name, worker, station, sockets, mailbox: posts, ticks: 0, utilization: Default::default() }
+                    .start()
             }));
         });
         let actor = started.blocking_recv()??;

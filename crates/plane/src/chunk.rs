@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{FrameFormat, Heard, Notice, Snapshot, ToolCall};
+use crate::{FrameFormat, Heard, Making, Notice, Snapshot, ToolCall};
 
 /// The credit that a chunk costs on top of its content, so that a window also bounds the number of chunks.
 pub const CHUNK_OVERHEAD: u64 = 64;
@@ -14,6 +14,7 @@ pub struct Chunk<T = RawTensor> {
     pub seq: u64,
     /// The tokens, frames, samples or bytes before this one. It does not depend on how they were chunked.
     pub offset: u64,
+    pub making: Making,
     pub payload: Payload<T>,
 }
 

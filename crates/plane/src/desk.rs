@@ -6,10 +6,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::message::LegIndex;
-use crate::{Chunk, Fault, Measured, Payload, RawTensor, RequestId};
+use crate::{Chunk, Fault, Making, Measured, Micros, Payload, RawTensor, RequestId, micros};
 
 /// A stream with less audio buffered than this is about to starve.
 const LOW_BUFFER: Duration = Duration::from_millis(400);
+/// A listener hears a gap of this length.
+const AUDIBLE_GAP: Duration = Duration::from_millis(100);
 
 /// One request's state in a model. Dropping it is the whole reset.
 pub trait Work {
@@ -31,6 +33,8 @@ pub enum Need {
 #[derive(Debug)]
 pub enum Order<W> {
     Open(W),
+    /// How many times faster than it is made its audio will be played.
+    Pace(f32),
     Input(LegIndex, Payload),
     /// The total cost that the request's outputs may reach.
     Limit(u64),
@@ -40,7 +44,8 @@ pub enum Order<W> {
 #[derive(Debug)]
 pub enum Report<T = RawTensor> {
     Output(RequestId, Chunk<T>),
-    Consumed(RequestId, LegIndex, u64),
+    /// The oldest input from this leg was taken, at this time.
+    Consumed(RequestId, LegIndex, Micros),
     Failed(RequestId, Fault),
     /// How many requests wait for room in the model.
     Waiting(u32),
@@ -87,6 +92,20 @@ struct Seat<W> {
     offset: u64,
     /// When the request came or, once there is output, when a listener could start to play it.
     epoch: Instant,
+    pace: f64,
+    /// The gaps that such a listener has sat through.
+    gaps: Duration,
+    stalled_since: Option<Instant>,
+    /// Of the next chunk.
+    making: Making,
+}
+
+impl<W> Seat<W> {
+    /// When a listener with no gaps comes to the end of the output so far.
+    fn due(&self, units_per_second: Option<f64>) -> Option<Instant> {
+        let rate = units_per_second.filter(|_| self.seq > 0)?;
+        Some(self.epoch + Duration::from_secs_f64(self.offset as f64 / (rate * self.pace)))
+    }
 }
 
 pub struct Desk<W, T = RawTensor> {
@@ -94,22 +113,38 @@ pub struct Desk<W, T = RawTensor> {
     units_per_second: Option<f64>,
     waiting: u32,
     reports: Vec<Report<T>>,
+    /// How often a request has had to wait for credit, and how often its output came too late for a listener.
+    pub stalls: u64,
+    pub underruns: u64,
 }
 
 impl<W: Work, T: Measured> Desk<W, T> {
     pub fn new(units_per_second: Option<f64>) -> Self {
-        Self { seats: BTreeMap::new(), units_per_second, waiting: 0, reports: Vec::new() }
+        Self { seats: BTreeMap::new(), units_per_second, waiting: 0, reports: Vec::new(), stalls: 0, underruns: 0 }
     }
 
     pub fn obey(&mut self, now: Instant, orders: Orders<W>) {
         for (id, order) in orders.0 {
             match (order, self.seats.get_mut(&id)) {
                 (Order::Open(work), _) => {
-                    let seat =
-                        Seat { work, inbox: VecDeque::new(), limit: None, spent: 0, seq: 0, offset: 0, epoch: now };
+                    let (inbox, limit, spent, seq, offset, gaps, stalled_since, making) = Default::default();
+                    let seat = Seat {
+                        work,
+                        inbox,
+                        limit,
+                        spent,
+                        seq,
+                        offset,
+                        epoch: now,
+                        pace: 1.0,
+                        gaps,
+                        stalled_since,
+                        making,
+                    };
                     self.seats.insert(id, seat);
                 }
                 (Order::Input(from, payload), Some(seat)) => seat.inbox.push_back((from, payload)),
+                (Order::Pace(pace), Some(seat)) => seat.pace = pace.max(0.01).into(),
                 (Order::Limit(limit), Some(seat)) => seat.limit = Some(limit),
                 (Order::Close, _) => drop(self.seats.remove(&id)),
                 (_, None) => {}
@@ -128,16 +163,19 @@ impl<W: Work, T: Measured> Desk<W, T> {
             let need = loop {
                 let need = seat.work.need();
                 let Some((from, payload)) = seat.inbox.pop_front_if(|_| need == Need::Input) else { break Ok(need) };
-                self.reports.push(Report::Consumed(id, from, payload.cost()));
+                self.reports.push(Report::Consumed(id, from, micros(now)));
                 if let Err(error) = seat.work.feed(payload) {
                     break Err(error);
                 }
             };
             match need {
                 Ok(Need::Credit(cost)) if seat.spent + cost <= limit => {
-                    let made = self.units_per_second.filter(|_| seat.seq > 0).map(|rate| seat.offset as f64 / rate);
-                    let due = made.map_or(now + LOW_BUFFER, |seconds| seat.epoch + Duration::from_secs_f64(seconds));
-                    ready.push((due, seat.epoch, id));
+                    seat.making.credit += seat.stalled_since.take().map_or(0, |since| micros(now) - micros(since));
+                    ready.push((seat.due(self.units_per_second).unwrap_or(now + LOW_BUFFER), seat.epoch, id));
+                }
+                Ok(Need::Credit(_)) if seat.stalled_since.is_none() => {
+                    seat.stalled_since = Some(now);
+                    self.stalls += 1;
                 }
                 Ok(_) => {}
                 Err(error) => failed.push((id, error)),
@@ -154,6 +192,11 @@ impl<W: Work, T: Measured> Desk<W, T> {
         ids.iter().filter_map(|id| Some(&mut seats.remove(id)?.work)).collect()
     }
 
+    /// Counts a step that the request took part in toward its next chunk.
+    pub fn charge(&mut self, id: RequestId, step: Duration) {
+        self.seats.entry(id).and_modify(|seat| seat.making.compute += step.as_micros() as Micros);
+    }
+
     /// Spends credit on an output. The end of the stream also drops the request's state.
     pub fn emit(&mut self, now: Instant, id: RequestId, payload: Payload<T>) {
         let Some(seat) = self.seats.get_mut(&id) else { return };
@@ -164,7 +207,12 @@ impl<W: Work, T: Measured> Desk<W, T> {
         if seat.seq == 0 && self.units_per_second.is_some() {
             seat.epoch = now;
         }
-        let chunk = Chunk { seq: seat.seq, offset: seat.offset, payload };
+        let gap = seat.due(self.units_per_second).map_or(Duration::ZERO, |due| now.duration_since(due + seat.gaps));
+        seat.gaps += gap;
+        // A wait for credit is the listener's own doing.
+        self.underruns += u64::from(gap > AUDIBLE_GAP && seat.making.credit == 0 && payload.units() > 0);
+        let making = Making { made: micros(now), ..std::mem::take(&mut seat.making) };
+        let chunk = Chunk { seq: seat.seq, offset: seat.offset, making, payload };
         seat.seq += 1;
         seat.offset += chunk.payload.units();
         if chunk.payload.is_end() {
@@ -199,11 +247,7 @@ impl<W: Work, T: Measured> Desk<W, T> {
 
     /// The requests that could step if they had credit.
     pub fn paused(&self) -> usize {
-        let lacks_credit = |seat: &&Seat<W>| match (seat.work.need(), seat.limit) {
-            (Need::Credit(cost), Some(limit)) => seat.spent + cost > limit,
-            _ => false,
-        };
-        self.seats.values().filter(lacks_credit).count()
+        self.seats.values().filter(|seat| seat.stalled_since.is_some()).count()
     }
 }
 
@@ -259,6 +303,25 @@ mod tests {
         assert_eq!((desk.ready(now), desk.paused()), (vec![id(2)], 1));
         desk.emit(now, id(2), audio(200));
         assert!(matches!(desk.take_reports()[..], [Report::Failed(failed, _)] if failed == id(2)));
+    }
+
+    #[test]
+    fn a_chunk_says_how_long_it_waited_for_credit_and_a_late_one_is_an_underrun() {
+        let (mut desk, start) = (Desk::new(Some(10.0)), Instant::now());
+        let at = |milliseconds| start + Duration::from_millis(milliseconds);
+        open(&mut desk, start, 1, 250);
+        desk.emit(start, id(1), audio(10));
+        assert!(desk.ready(at(100)).is_empty() && desk.ready(at(200)).is_empty());
+        let mut orders = Orders::default();
+        orders.push(id(1), Order::Limit(10_000));
+        desk.obey(at(3000), orders);
+        desk.ready(at(3000));
+        desk.charge(id(1), Duration::from_millis(7));
+        desk.emit(at(3007), id(1), audio(10));
+        let Some(Report::Output(_, Chunk { making, .. })) = desk.take_reports().pop() else { panic!("no output") };
+        assert_eq!((making.credit, making.compute, desk.stalls, desk.underruns), (2_900_000, 7000, 1, 0));
+        [4050, 5500, 6400].into_iter().for_each(|time| desk.emit(at(time), id(1), audio(10)));
+        assert_eq!(desk.underruns, 1);
     }
 
     #[test]

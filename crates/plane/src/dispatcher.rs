@@ -1,81 +1,50 @@
-//! The gateway's side of the protocol: it reserves a route for each request, collects what comes back, and keeps
-//! the journal from which the request can begin again on another route.
+//! The gateway's side of the protocol: it reserves a route for each request, and finds another when that is lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
-
 use crate::inlet::Inlet;
 use crate::message::{Body, Destination, LegIndex, Source};
-use crate::replicas::{self, Replica, Replicas};
+use crate::replicas::{self, Replica, Replicas, Wish};
+use crate::session::{Booking, Rescue, Session};
 use crate::{
-    Chunk, ClipFile, Fault, FaultKind, Job, LinkEvent, LinkId, Links, Message, Node, Notice, Payload, RequestId, Trace,
+    Attempt, Fault, FaultKind, Itinerary, LinkEvent, LinkId, Links, Message, Node, Notice, Payload, RequestId, TICK,
+    Trace, Traces, micros,
 };
 
-/// A request that loses two replicas may be what kills them.
-const MAX_LOSSES: u8 = 1;
-
-/// One stage's part in a request.
-#[derive(Clone, Debug)]
-pub struct Leg {
-    pub stage: String,
-    pub job: Job,
-    /// The later legs that take this one's output.
-    pub feeds: Vec<usize>,
-    pub to_client: bool,
-}
-
-pub type Itinerary = Vec<Leg>;
+/// When a whole deployment stops, its replicas are all seen to drain within this time, and none is handed work.
+const HANDOVER_DELAY: Duration = TICK.saturating_mul(2);
+/// How long a request that was handed over waits, if another gateway took the place that was there for it.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A client's request, through all its attempts.
 pub type Ticket = u64;
 
-/// A leg of the current attempt.
-struct Booking {
-    replica: LinkId,
-    granted: bool,
-    done: bool,
-    /// Present if the leg's output goes to the client.
-    inlet: Option<Inlet>,
-    /// The cost of what has come but is not yet taken.
-    untaken: u64,
-}
-
-/// How much of a leg's output has come, in any attempt.
 #[derive(Clone, Copy, Default)]
-struct Progress {
-    offset: u64,
-    ended: bool,
-}
-
-struct Session {
-    id: RequestId,
-    trace: Trace,
-    legs: Itinerary,
-    progress: Vec<Progress>,
-    /// Empty once the request is complete or has failed.
-    bookings: Vec<Booking>,
-    avoid: Vec<LinkId>,
-    losses: u8,
-    inbox: Vec<(usize, Payload)>,
-    /// When the inbox last stopped being empty.
-    unread_since: Instant,
-    fault: Option<Fault>,
+pub struct Policy {
+    /// A request whose client takes nothing for this long fails.
+    pub stall_timeout: Option<Duration>,
+    /// How long after a lost replica was last heard its requests wait for another.
+    pub failover_timeout: Duration,
+    /// How many ended requests keep their trace.
+    pub traces: usize,
 }
 
 pub struct Dispatcher {
     links: Links,
+    policy: Policy,
     replicas: Replicas,
     sessions: BTreeMap<Ticket, Session>,
     readable: BTreeSet<Ticket>,
-    stall_timeout: Duration,
+    pub traces: Traces,
+    /// The requests that were moved off a replica of each stage.
+    pub failovers: BTreeMap<String, u64>,
 }
 
 impl Dispatcher {
-    /// A request whose client takes nothing for `stall_timeout` fails.
-    pub fn new(links: Links, stall_timeout: Duration) -> Self {
-        Self { links, replicas: Replicas::new(), sessions: BTreeMap::new(), readable: BTreeSet::new(), stall_timeout }
+    pub fn new(links: Links, policy: Policy) -> Self {
+        let (replicas, sessions, readable, failovers) = Default::default();
+        Self { links, policy, replicas, sessions, readable, traces: Traces::new(policy.traces), failovers }
     }
 
     pub fn replicas(&self) -> impl Iterator<Item = &Replica> {
@@ -93,28 +62,16 @@ impl Dispatcher {
     }
 
     /// Asks a replica of each stage for a place. Output and faults both come by [`Self::take`].
-    pub fn open(&mut self, ticket: Ticket, trace: Trace, legs: Itinerary) {
-        let session = Session {
-            id: RequestId { number: ticket, attempt: 0 },
-            trace,
-            progress: vec![Progress::default(); legs.len()],
-            legs,
-            bookings: Vec::new(),
-            avoid: Vec::new(),
-            losses: 0,
-            inbox: Vec::new(),
-            unread_since: self.links.now(),
-            fault: None,
-        };
-        self.sessions.insert(ticket, session);
-        if let Err(fault) = self.book(ticket) {
-            self.fail(ticket, fault);
-        }
+    pub fn open(&mut self, ticket: Ticket, mut trace: Trace, arrived: Instant, legs: Itinerary) {
+        let stages = legs.iter().map(|leg| leg.stage.clone()).collect();
+        trace.recorded = self.traces.begin(ticket, trace, micros(arrived), stages);
+        self.sessions.insert(ticket, Session::new(RequestId { number: ticket, attempt: 0 }, trace, legs, arrived));
+        self.book(ticket, None);
     }
 
     /// Forgets a request, and cancels whatever is left of it.
     pub fn close(&mut self, ticket: Ticket) {
-        self.unbook(ticket);
+        self.finish(ticket, "cancelled");
         self.sessions.remove(&ticket);
         self.readable.remove(&ticket);
     }
@@ -127,33 +84,46 @@ impl Dispatcher {
     /// Hands over the outputs that have come, each with its leg, and returns their credit. A fault follows them.
     pub fn take(&mut self, ticket: Ticket) -> Result<Vec<(usize, Payload)>, Fault> {
         let session = self.sessions.get_mut(&ticket).ok_or_else(|| Fault::internal("the request is closed"))?;
-        for booking in &mut session.bookings {
-            let untaken = std::mem::take(&mut booking.untaken);
-            if let Some((link, body)) = booking.inlet.as_mut().and_then(|inlet| inlet.consume(untaken)) {
-                self.links.tell(link, Message::Request { id: session.id, trace: session.trace, body });
-            }
-        }
+        self.traces.add(session.id, None, session.consume(&mut self.links));
         match &session.fault {
             Some(fault) if session.inbox.is_empty() => Err(fault.clone()),
             _ => Ok(std::mem::take(&mut session.inbox)),
         }
     }
 
-    fn book(&mut self, ticket: Ticket) -> Result<(), Fault> {
+    fn route(&self, session: &Session, resumed: bool) -> Result<Vec<LinkId>, Fault> {
+        let (ticket, avoid) = (session.id.number, &session.avoid[..]);
+        let wishes =
+            session.legs.iter().map(|leg| Wish { stage: &leg.stage, input: &leg.job.input, ticket, resumed, avoid });
+        wishes.map(|wish| replicas::pick(&self.replicas, wish)).collect()
+    }
+
+    /// Reserves a route. With none to be had, a request that had begun waits, and a new one is refused.
+    fn book(&mut self, ticket: Ticket, refusal: Option<Fault>) {
+        let Some(session) = self.sessions.get(&ticket) else { return };
+        let route = match (self.route(session, session.rescue.is_some()), &session.rescue) {
+            (Ok(route), _) => route,
+            (Err(_), Some(rescue)) if self.links.now() < rescue.deadline => return,
+            (Err(_), Some(rescue)) => return self.fail(ticket, rescue.cause.clone()),
+            (Err(fault), None) => return self.fail(ticket, refusal.unwrap_or(fault)),
+        };
+        if let Err(error) = self.reserve(ticket, &route) {
+            self.fail(ticket, Fault::internal(error));
+        }
+    }
+
+    fn reserve(&mut self, ticket: Ticket, route: &[LinkId]) -> anyhow::Result<()> {
         let Some(session) = self.sessions.get_mut(&ticket) else { return Ok(()) };
-        let route = session.legs.iter().map(|leg| replicas::pick(&self.replicas, &leg.stage, &session.avoid));
-        let route = route.collect::<Result<Vec<_>, _>>()?;
         let source = |(from, link)| Source { from: from as LegIndex, window: self.replicas[link].hello.profile.window };
         let sources: Vec<_> = route.iter().enumerate().map(source).collect();
-        for (index, (leg, &replica)) in session.legs.iter().zip(&route).enumerate() {
-            let inlet = leg.to_client.then(|| Inlet::new(sources[index]));
-            session.bookings.push(Booking { replica, granted: false, done: false, inlet, untaken: 0 });
-            self.replicas.entry(replica).and_modify(|replica| replica.held += 1);
+        for (index, (leg, &link)) in session.legs.iter().zip(route).enumerate() {
+            let (inlet, replica) = (leg.to_client.then(|| Inlet::new(sources[index])), &self.replicas[&link].hello);
+            let (replica, digest) = (replica.replica.clone(), Default::default());
+            session.bookings.push(Booking { link, replica, granted: false, done: false, inlet, digest });
+            self.replicas.entry(link).and_modify(|replica| replica.held += 1);
             let feeders = session.legs.iter().zip(&sources).filter(|(feeder, _)| feeder.feeds.contains(&index));
-            let body =
-                Body::Reserve { job: Box::new(leg.job.clone()), inputs: feeders.map(|(_, &source)| source).collect() };
-            let message = Message::Request { id: session.id, trace: session.trace, body };
-            self.links.send(replica, message).map_err(Fault::internal)?;
+            let (job, inputs) = (Box::new(leg.job.clone()), feeders.map(|(_, &source)| source).collect());
+            self.links.send(link, session.message(Body::Reserve { job, inputs, resumed: session.rescue.is_some() }))?;
         }
         Ok(())
     }
@@ -161,67 +131,125 @@ impl Dispatcher {
     /// Gives up the current route. Its late messages will find another attempt number.
     fn unbook(&mut self, ticket: Ticket) {
         let Some(session) = self.sessions.get_mut(&ticket) else { return };
-        for booking in session.bookings.drain(..).filter(|booking| !booking.done) {
-            self.replicas.entry(booking.replica).and_modify(|replica| replica.held -= 1);
-            self.links
-                .tell(booking.replica, Message::Request { id: session.id, trace: session.trace, body: Body::Cancel });
+        let unread = session.bookings.iter_mut().filter_map(|booking| booking.inlet.as_mut());
+        let now = micros(self.links.now());
+        self.traces.add(session.id, None, unread.flat_map(|inlet| inlet.consume_all(now)).collect());
+        for booking in std::mem::take(&mut session.bookings).into_iter().filter(|booking| !booking.done) {
+            self.replicas.entry(booking.link).and_modify(|replica| replica.held -= 1);
+            self.links.tell(booking.link, session.message(Body::Cancel));
         }
-        session.id.attempt += 1;
+        session.id.attempt = session.id.attempt.wrapping_add(1);
+    }
+
+    fn finish(&mut self, ticket: Ticket, outcome: &'static str) {
+        self.unbook(ticket);
+        self.traces.end(ticket, micros(self.links.now()), outcome);
     }
 
     fn fail(&mut self, ticket: Ticket, fault: Fault) {
-        self.unbook(ticket);
+        self.finish(ticket, fault.outcome());
         if let Some(session) = self.sessions.get_mut(&ticket) {
-            session.fault = Some(fault);
+            (session.fault, session.rescue) = (Some(fault), None);
             self.readable.insert(ticket);
         }
     }
 
-    /// Moves the request off the replica that the fault names, if another will take it.
+    /// Moves the request off the replica that the fault names.
     fn recover(&mut self, ticket: Ticket, fault: Fault) {
         let Some(session) = self.sessions.get_mut(&ticket) else { return };
         let (FaultKind::Busy { stage } | FaultKind::Unavailable { stage }) = &fault.kind else {
             return self.fail(ticket, fault);
         };
-        let culprits = session.legs.iter().zip(&session.bookings).filter(|(leg, _)| leg.stage == *stage);
-        session.avoid.extend(culprits.map(|(_, booking)| booking.replica));
-        session.losses += u8::from(session.bookings.iter().all(|booking| booking.granted));
-        let may_retry = session.losses <= MAX_LOSSES && !session.has_begun_a_whole_file();
-        self.unbook(ticket);
-        if !may_retry || self.book(ticket).is_err() {
-            self.fail(ticket, fault);
+        let Some((leg, culprit)) =
+            session.bookings.iter().enumerate().find(|(leg, _)| session.legs[*leg].stage == *stage)
+        else {
+            return self.fail(ticket, fault);
+        };
+        session.avoid.push(culprit.link);
+        if session.is_running() {
+            if session.bereaved.contains(&leg) {
+                let message = format!("{fault}. That is twice under this request, which may be the cause");
+                return self.fail(ticket, Fault { message, ..fault });
+            }
+            // Stages that share a process die together, and any of them may be the first to be missed.
+            let in_process = |other: &usize| session.bookings[*other].replica == culprit.replica;
+            session.bereaved.extend((0..session.bookings.len()).filter(in_process));
+            let heard = self.replicas.get(&culprit.link).map_or(self.links.now(), |replica| replica.heard);
+            session.rescue = Some(Rescue { cause: fault.clone(), deadline: heard + self.policy.failover_timeout });
         }
+        self.unbook(ticket);
+        self.book(ticket, Some(fault));
+    }
+
+    /// Moves each request off the replicas that are leaving, if a whole route is there for it.
+    fn hand_over(&mut self, now: Instant) {
+        let has_lingered = |replica: &Replica| replica.leaving.is_some_and(|since| now - since >= HANDOVER_DELAY);
+        let leaving = self.replicas.iter().filter(|(_, replica)| has_lingered(replica));
+        for (link, stage) in leaving.map(|(&link, replica)| (link, replica.hello.stage.clone())).collect::<Vec<_>>() {
+            for ticket in self.tickets(|session| session.relies_on(link) && session.is_running()) {
+                let session = &self.sessions[&ticket];
+                if !session.has_begun_a_brittle_file() && self.route(session, true).is_ok() {
+                    let cause = Fault::unavailable(&stage, "was shutting down");
+                    let rescue = Some(Rescue { cause, deadline: now + HANDOVER_TIMEOUT });
+                    self.sessions.entry(ticket).and_modify(|session| session.rescue = rescue);
+                    self.unbook(ticket);
+                    self.book(ticket, None);
+                }
+            }
+        }
+    }
+
+    /// A replica that was passed over has by now either been missed, or may have room again.
+    fn book_the_waiting(&mut self) {
+        for ticket in self.tickets(|session| session.rescue.is_some() && session.bookings.is_empty()) {
+            self.sessions.entry(ticket).and_modify(|session| session.avoid.clear());
+            match &self.sessions[&ticket].rescue {
+                Some(rescue) if self.links.now() >= rescue.deadline => self.fail(ticket, rescue.cause.clone()),
+                _ => self.book(ticket, None),
+            }
+        }
+    }
+
+    fn tickets(&self, wanted: impl Fn(&Session) -> bool) -> Vec<Ticket> {
+        self.sessions.iter().filter(|(_, session)| wanted(session)).map(|(&ticket, _)| ticket).collect()
     }
 
     fn start(&mut self, ticket: Ticket) {
         let Some(session) = self.sessions.get_mut(&ticket) else { return };
+        let (cause, now) = (session.rescue.take().map(|rescue| rescue.cause), self.links.now());
+        if let Some(Fault { kind: FaultKind::Unavailable { stage }, .. }) = &cause {
+            *self.failovers.entry(stage.clone()).or_default() += 1;
+        }
+        let (number, cause) = (session.id.attempt, cause.map(|cause| cause.message));
+        let replicas = session.bookings.iter().map(|booking| booking.replica.clone()).collect();
+        self.traces.attempt(ticket, Attempt { number, started: micros(now), cause, replicas, spans: Vec::new() });
+        session.avoid.clear();
         // A clip may have no other news for minutes.
         if let Some(leg) = session.legs.iter().position(|leg| leg.job.clip.is_some()) {
-            session.queue(self.links.now(), leg, Payload::Notice(Notice::Admitted));
+            session.queue(now, leg, Payload::Notice(Notice::Admitted));
             self.readable.insert(ticket);
         }
         // Last stage first, so that each is ready when its input comes.
         for (index, leg) in session.legs.iter().enumerate().rev() {
             let from = index as LegIndex;
             let workers = leg.feeds.iter().map(|&next| {
-                let Replica { hello, .. } = &self.replicas[&session.bookings[next].replica];
+                let Replica { hello, .. } = &self.replicas[&session.bookings[next].link];
                 Destination { from, stage: hello.stage.clone(), address: Some(hello.address.clone()) }
             });
             // If the link to the gateway breaks, this stage is the one to replace.
             let client = leg.to_client.then(|| Destination { from, stage: leg.stage.clone(), address: None });
-            let body = Body::Start { outputs: workers.chain(client).collect() };
-            self.links
-                .tell(session.bookings[index].replica, Message::Request { id: session.id, trace: session.trace, body });
+            let outputs = workers.chain(client).collect();
+            self.links.tell(session.bookings[index].link, session.message(Body::Start { outputs }));
         }
     }
 
     fn answer(&mut self, link: LinkId, id: RequestId, body: Body) {
         let ticket = id.number;
         let Some(session) = self.sessions.get_mut(&ticket).filter(|session| session.id == id) else { return };
-        match (body, session.bookings.iter_mut().find(|booking| booking.replica == link)) {
-            (Body::Granted, Some(booking)) => {
+        match (body, session.bookings.iter_mut().find(|booking| booking.link == link)) {
+            (Body::Granted, Some(booking)) if !booking.granted => {
                 booking.granted = true;
-                if session.bookings.iter().all(|booking| booking.granted) {
+                if session.is_running() {
                     self.start(ticket);
                 }
             }
@@ -233,8 +261,8 @@ impl Dispatcher {
             (Body::Data { from, chunk }, _) => match session.collect(&mut self.links, link, from.into(), chunk) {
                 Ok(()) => {
                     self.readable.insert(ticket);
-                    if session.legs.iter().zip(&session.progress).all(|(leg, so_far)| !leg.to_client || so_far.ended) {
-                        self.unbook(ticket);
+                    if session.is_complete() {
+                        self.finish(ticket, "completed");
                     }
                 }
                 Err(error) => self.fail(ticket, Fault::internal(error)),
@@ -244,70 +272,15 @@ impl Dispatcher {
     }
 
     fn lose(&mut self, link: LinkId, reason: &str) {
-        let Some(Replica { hello, load, .. }) = self.replicas.remove(&link) else { return };
-        if !load.draining {
+        let Some(Replica { hello, load, .. }) = self.replicas.get_mut(&link) else { return };
+        if !std::mem::replace(&mut load.draining, true) {
             tracing::warn!("lost replica {} of the {} stage: {reason}", hello.replica, hello.stage);
         }
-        let relies =
-            |session: &Session| session.bookings.iter().any(|booking| booking.replica == link && !booking.done);
-        let tickets: Vec<_> =
-            self.sessions.iter().filter(|(_, session)| relies(session)).map(|(&ticket, _)| ticket).collect();
-        for ticket in tickets {
-            self.recover(ticket, Fault::unavailable(&hello.stage, format_args!("was lost: {reason}")));
+        let fault = Fault::unavailable(&hello.stage, format_args!("was lost: {reason}"));
+        for ticket in self.tickets(|session| session.relies_on(link)) {
+            self.recover(ticket, fault.clone());
         }
-    }
-}
-
-impl Session {
-    /// Journals a chunk and queues it for the client, less whatever an earlier attempt gave.
-    fn collect(&mut self, links: &mut Links, link: LinkId, leg: usize, chunk: Chunk) -> anyhow::Result<()> {
-        let booking = self.bookings.get_mut(leg).context("a chunk came from outside the route")?;
-        let inlet = booking.inlet.as_mut().context("a chunk came from a stage that does not face the client")?;
-        if let Some((link, body)) = inlet.accept(link, &chunk)? {
-            links.tell(link, Message::Request { id: self.id, trace: self.trace, body });
-        }
-        booking.untaken += chunk.payload.cost();
-        let progress = &mut self.progress[leg];
-        let (known, end) = (progress.offset.saturating_sub(chunk.offset), chunk.offset + chunk.payload.units());
-        let fresh = match chunk.payload {
-            Payload::Snapshot(snapshot) => {
-                self.legs[leg].job.snapshot = Some(snapshot);
-                return Ok(());
-            }
-            Payload::Notice(_) => {
-                self.queue(links.now(), leg, chunk.payload);
-                return Ok(());
-            }
-            Payload::End(_) if end < progress.offset => bail!("the resumed output is shorter than the first"),
-            Payload::End(_) if progress.ended => return Ok(()),
-            Payload::End(_) => chunk.payload,
-            _ if end <= progress.offset => return Ok(()),
-            Payload::Token { id, .. } => {
-                self.legs[leg].job.journal.push(id);
-                chunk.payload
-            }
-            Payload::Bytes(bytes) => Payload::Bytes(bytes.data.slice(bytes.data.len().min(known as usize)..).into()),
-            _ => bail!("a client takes only text and encoded files"),
-        };
-        *progress = Progress { offset: end, ended: fresh.is_end() };
-        self.queue(links.now(), leg, fresh);
-        Ok(())
-    }
-
-    fn queue(&mut self, now: Instant, leg: usize, payload: Payload) {
-        if self.inbox.is_empty() {
-            self.unread_since = now;
-        }
-        self.inbox.push((leg, payload));
-    }
-
-    /// Whether part of a compressed picture has come. One pixel's difference in another attempt would change all its
-    /// bytes, so the two could not be joined.
-    fn has_begun_a_whole_file(&self) -> bool {
-        let files = self.legs.iter().zip(&self.progress).filter(|(_, so_far)| so_far.offset > 0);
-        files
-            .filter_map(|(leg, _)| leg.job.clip.as_ref())
-            .any(|clip| !matches!(clip.file, ClipFile::Npy | ClipFile::NpyF32))
+        self.replicas.remove(&link);
     }
 }
 
@@ -317,17 +290,27 @@ impl Node for Dispatcher {
     }
 
     fn handle(&mut self, event: LinkEvent) {
+        let now = self.links.now();
         match event {
             LinkEvent::Message(link, Message::Hello(hello)) => {
                 tracing::debug!("replica {} of the {} stage joined", hello.replica, hello.stage);
-                let replica = Replica { hello, load: Default::default(), metrics: String::new(), held: 0 };
-                self.replicas.entry(link).or_insert(replica);
+                let (load, vitals, held, leaving) = Default::default();
+                self.replicas.entry(link).or_insert(Replica { hello, load, vitals, held, heard: now, leaving });
+                self.book_the_waiting();
             }
             LinkEvent::Message(link, Message::Load(load)) => {
-                self.replicas.entry(link).and_modify(|replica| replica.load = load);
+                let leaving = |replica: &Replica| replica.leaving.or(load.draining.then_some(now));
+                self.replicas
+                    .entry(link)
+                    .and_modify(|replica| (replica.load, replica.leaving) = (load, leaving(replica)));
             }
-            LinkEvent::Message(link, Message::Metrics(text)) => {
-                self.replicas.entry(link).and_modify(|replica| replica.metrics = text);
+            LinkEvent::Message(link, Message::Vitals(vitals)) => {
+                self.replicas.entry(link).and_modify(|replica| replica.vitals = vitals);
+            }
+            LinkEvent::Message(link, Message::Request { id, body: Body::Spans(spans), .. }) => {
+                if let Some(replica) = self.replicas.get(&link) {
+                    self.traces.add(id, Some(&replica.hello.stage), spans);
+                }
             }
             LinkEvent::Message(link, Message::Request { id, body, .. }) => self.answer(link, id, body),
             LinkEvent::Broken(link, reason) => self.lose(link, &reason),
@@ -335,12 +318,15 @@ impl Node for Dispatcher {
     }
 
     fn tick(&mut self, now: Instant) {
-        let stalled = self.sessions.iter_mut().filter(|(_, session)| {
-            !session.inbox.is_empty() && now.duration_since(session.unread_since) > self.stall_timeout
-        });
-        let stalled: Vec<_> = stalled.map(|(&ticket, session)| (ticket, std::mem::take(&mut session.inbox))).collect();
-        for (ticket, _unread) in stalled {
-            let message = format!("the client read nothing for {} s", self.stall_timeout.as_secs());
+        for (&link, replica) in &mut self.replicas {
+            replica.heard = self.links.heard(link).unwrap_or(replica.heard);
+        }
+        self.book_the_waiting();
+        self.hand_over(now);
+        let Some(timeout) = self.policy.stall_timeout else { return };
+        for ticket in self.tickets(|session| !session.inbox.is_empty() && now - session.unread_since > timeout) {
+            self.sessions.entry(ticket).and_modify(|session| session.inbox.clear());
+            let message = format!("the client read nothing for {} s", timeout.as_secs());
             self.fail(ticket, Fault { kind: FaultKind::Stalled, message });
         }
     }

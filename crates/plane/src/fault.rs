@@ -46,6 +46,15 @@ impl Fault {
         Self { kind: FaultKind::Unavailable { stage: stage.into() }, message: format!("the {stage} stage {problem}") }
     }
 
+    /// As metrics and traces name it.
+    pub fn outcome(&self) -> &'static str {
+        match self.kind {
+            FaultKind::Invalid { .. } => "invalid",
+            FaultKind::Busy { .. } => "refused",
+            _ => "failed",
+        }
+    }
+
     pub fn shutting_down() -> Self {
         Self { kind: FaultKind::ShuttingDown, message: "the server is shutting down".into() }
     }

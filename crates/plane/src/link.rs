@@ -8,8 +8,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 
+use crate::clock::Skew;
 use crate::wire::{MAX_FRAME_BYTES, MAX_TENSOR_BYTES, Packet, Part, Stamp};
-use crate::{Measured, Message, RawTensor, RequestId};
+use crate::{Measured, Message, RawTensor, RequestId, micros};
 
 /// The bytes that may be sent but unread. The peer returns them on receipt, whoever consumes them and whenever,
 /// so a paused request takes none.
@@ -34,6 +35,7 @@ pub struct Link {
     partial: HashMap<RequestId, (Message, Vec<u8>)>,
     heartbeat_due: bool,
     pub heard: Instant,
+    pub skew: Skew,
 }
 
 impl Link {
@@ -52,6 +54,7 @@ impl Link {
             partial: HashMap::new(),
             heartbeat_due: true,
             heard: now,
+            skew: Skew::default(),
         }
     }
 
@@ -82,10 +85,11 @@ impl Link {
 
     pub fn beat(&mut self) {
         self.heartbeat_due = true;
+        self.skew.age();
     }
 
     /// The next packet that the link's credit allows.
-    pub fn poll(&mut self) -> Option<Packet> {
+    pub fn poll(&mut self, now: Instant) -> Option<Packet> {
         if self.sent - self.acknowledged < WINDOW
             && let Some((owner, mut queue)) = self.queues.pop_front()
         {
@@ -93,16 +97,18 @@ impl Link {
             if !queue.is_empty() {
                 self.queues.push_back((owner, queue));
             }
-            let packet = self.stamp(&part, data);
+            let packet = self.stamp(now, &part, data);
             self.sent_in_earnest = self.sent;
             return Some(packet);
         }
         let owes_credit = self.received - self.reported >= WINDOW / 4;
-        (self.heartbeat_due || owes_credit).then(|| self.stamp(&Part::Heartbeat.encode(), None))
+        (self.heartbeat_due || owes_credit).then(|| self.stamp(now, &Part::Heartbeat.encode(), None))
     }
 
-    fn stamp(&mut self, part: &[u8], data: Option<Bytes>) -> Packet {
-        let stamp = Stamp { incarnation: self.incarnation, seq: self.next_seq, received: self.received };
+    fn stamp(&mut self, now: Instant, part: &[u8], data: Option<Bytes>) -> Packet {
+        let (clock, least_lag) = (micros(now), self.skew.least_lag);
+        let stamp =
+            Stamp { incarnation: self.incarnation, seq: self.next_seq, received: self.received, clock, least_lag };
         let packet = Packet::new(stamp, part, data);
         self.next_seq += 1;
         self.sent += packet.size();
@@ -121,6 +127,7 @@ impl Link {
         self.acknowledged = stamp.received;
         self.received += packet.size();
         self.heard = now;
+        self.skew.observe(now, stamp.clock, stamp.least_lag);
 
         let data = packet.data.unwrap_or_default();
         match part {
@@ -187,11 +194,11 @@ fn check_tensor_size(bytes: u64) -> Result<()> {
 mod tests {
     use super::*;
     use crate::message::Body;
-    use crate::{Chunk, Input, Job, Payload, Trace};
+    use crate::{Chunk, Input, Job, Payload, Trace, Vitals};
 
     fn data(number: u64, bytes: usize) -> Message {
         let content = Bytes::from_iter((0..bytes).map(|at| (at % 251) as u8));
-        let chunk = Chunk { seq: 0, offset: 0, payload: Payload::Bytes(content.into()) };
+        let chunk = Chunk { seq: 0, offset: 0, making: Default::default(), payload: Payload::Bytes(content.into()) };
         let id = RequestId { number, attempt: 0 };
         Message::Request { id, trace: Trace::default(), body: Body::Data { from: 0, chunk } }
     }
@@ -213,12 +220,12 @@ mod tests {
         sender.send(small.clone()).unwrap();
         let mut arrived = Vec::new();
         while !sender.is_flushed() {
-            while let Some(packet) = sender.poll() {
+            while let Some(packet) = sender.poll(Instant::now()) {
                 assert!(sender.sent - sender.acknowledged <= WINDOW + packet.size());
                 arrived.extend(deliver(&mut receiver, packet).unwrap());
             }
             receiver.beat();
-            deliver(&mut sender, receiver.poll().unwrap()).unwrap();
+            deliver(&mut sender, receiver.poll(Instant::now()).unwrap()).unwrap();
         }
         assert!(arrived == [small, large]);
     }
@@ -227,10 +234,12 @@ mod tests {
     fn a_job_carries_tracks_of_any_size_outside_its_header() {
         let tracks = [MAX_FRAME_BYTES + 1, 0, 3].map(|bytes| Bytes::from(vec![bytes as u8; bytes]).into()).into();
         let job = Box::new(Job { input: Input::Media { parts: Vec::new(), tracks }, ..Job::default() });
-        let (id, body) = (RequestId { number: 1, attempt: 0 }, Body::Reserve { job, inputs: Vec::new() });
+        let (id, body) =
+            (RequestId { number: 1, attempt: 0 }, Body::Reserve { job, inputs: Vec::new(), resumed: false });
         let (message, (mut sender, mut receiver)) = (Message::Request { id, trace: Trace::default(), body }, pair());
         sender.send(message.clone()).unwrap();
-        let arrived = std::iter::from_fn(|| sender.poll()).map(|packet| deliver(&mut receiver, packet).unwrap());
+        let arrived =
+            std::iter::from_fn(|| sender.poll(Instant::now())).map(|packet| deliver(&mut receiver, packet).unwrap());
         assert!(arrived.eq([None, None, Some(message)]));
     }
 
@@ -238,9 +247,9 @@ mod tests {
     fn an_unread_link_stops_at_its_window_and_still_beats() {
         let (mut sender, _) = pair();
         sender.send(data(1, 5 * MAX_FRAME_BYTES)).unwrap();
-        assert_eq!(std::iter::from_fn(|| sender.poll()).count(), 2);
+        assert_eq!(std::iter::from_fn(|| sender.poll(Instant::now())).count(), 2);
         sender.beat();
-        assert!(matches!(sender.poll().unwrap().decode().unwrap().1, Part::Heartbeat));
+        assert!(matches!(sender.poll(Instant::now()).unwrap().decode().unwrap().1, Part::Heartbeat));
     }
 
     #[test]
@@ -248,16 +257,38 @@ mod tests {
         let (mut sender, mut receiver) = pair();
         sender.send(data(1, 10)).unwrap();
         sender.send(data(1, 10)).unwrap();
-        let (mut first, second) = (sender.poll().unwrap(), sender.poll().unwrap());
+        let (mut first, second) = (sender.poll(Instant::now()).unwrap(), sender.poll(Instant::now()).unwrap());
         assert_eq!(deliver(&mut receiver, second).unwrap_err().to_string(), "packet 1 came in place of 0");
         first.data = Some(Bytes::from_static(b"short"));
         assert!(deliver(&mut receiver, first).unwrap_err().to_string().contains("5 bytes does not fit"));
     }
 
     #[test]
+    fn the_difference_of_two_drifting_clocks_is_known_to_within_the_quickest_trip() {
+        let ((mut near, mut far), start) = (pair(), Instant::now());
+        let at = |micros: u64| start + std::time::Duration::from_micros(micros);
+        for tick in 0..2000 {
+            // The far clock is an hour ahead and gains 60 parts in a million. Seven trips in eight are held up.
+            let (now, ahead) = (tick * 250_000, 3_600_000_000 + tick * 15);
+            let (there, back) = (100 + tick % 8 * 9000, 100 + (tick + 3) % 8 * 4000);
+            let send = |from: &mut Link, sent, to: &mut Link, arrived| {
+                from.beat();
+                let packet = from.poll(at(sent)).unwrap();
+                let (stamp, part) = packet.decode().unwrap();
+                to.receive(at(arrived), stamp, part, packet).unwrap();
+            };
+            send(&mut near, now, &mut far, now + ahead + there);
+            send(&mut far, now + ahead + 100_000, &mut near, now + 100_000 + back);
+            assert!(tick < 8 || near.skew.offset().abs_diff(ahead as i64) < 200, "at tick {tick}");
+        }
+    }
+
+    #[test]
     fn an_oversized_header_is_refused_by_its_sender() {
         let (mut sender, _) = pair();
-        assert!(sender.send(Message::Metrics("x".repeat(MAX_FRAME_BYTES))).is_err());
+        assert!(
+            sender.send(Message::Vitals(Vitals { metrics: "x".repeat(MAX_FRAME_BYTES), ..Vitals::default() })).is_err()
+        );
         assert!(sender.is_flushed());
     }
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::Message;
 use crate::link::Link;
 use crate::wire::{Packet, Part, Stamp};
+use crate::{Message, Micros};
 
 /// How often a node calls [`Links::tick`], and so the time between heartbeats.
 pub const TICK: Duration = Duration::from_millis(250);
@@ -152,12 +152,26 @@ impl Links {
             return Some(effect);
         }
         while let Some(&link) = self.stirred.first() {
-            if let Some(packet) = self.open.get_mut(&link).and_then(Link::poll) {
+            if let Some(packet) = self.open.get_mut(&link).and_then(|open| open.poll(self.now)) {
                 return Some(Effect::Transmit { link, packet });
             }
             self.stirred.remove(&link);
         }
         None
+    }
+
+    /// For a node that is about to act of its own accord.
+    pub fn set_now(&mut self, now: Instant) {
+        self.now = now;
+    }
+
+    pub(crate) fn heard(&self, link: LinkId) -> Option<Instant> {
+        self.open.get(&link).map(|open| open.heard)
+    }
+
+    /// What turns a time of ours into the peer's.
+    pub(crate) fn clock_offset(&self, link: LinkId) -> Micros {
+        self.open.get(&link).map_or(0, |open| open.skew.offset())
     }
 
     /// The time of the last tick or packet.

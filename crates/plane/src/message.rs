@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Chunk, ClipProfile, Fault, Input, Job, RawTensor};
+use crate::{Chunk, ClipProfile, Fault, Input, Job, RawTensor, Span};
 
 /// One attempt at a client's request. A resumed request is a new attempt, so late messages of the old one miss it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -15,7 +15,12 @@ pub struct RequestId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trace {
     pub trace_id: u128,
+    /// The caller's, or zero.
     pub parent_span: u64,
+    /// Whether it goes to a collector.
+    pub sampled: bool,
+    /// Whether the gateway wants its spans.
+    pub recorded: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,8 +28,7 @@ pub enum Message {
     /// A warm replica joins a gateway.
     Hello(Hello),
     Load(Load),
-    /// The replica's metrics, as Prometheus text.
-    Metrics(String),
+    Vitals(Vitals),
     Request {
         id: RequestId,
         trace: Trace,
@@ -38,6 +42,7 @@ pub enum Body {
     Reserve {
         job: Box<Job>,
         inputs: Vec<Source>,
+        resumed: bool,
     },
     Start {
         outputs: Vec<Destination>,
@@ -48,6 +53,8 @@ pub enum Body {
     /// Every consumer has all that it needs from this stage.
     Done,
     Failed(Fault),
+    /// Of the chunks that this stage has taken.
+    Spans(Vec<Span>),
     // From a producer to a consumer, and back.
     Data {
         from: LegIndex,
@@ -92,6 +99,13 @@ pub struct Hello {
     pub clips: Option<ClipProfile>,
 }
 
+impl Hello {
+    /// Requests that have lost their replica may overfill another, since the alternative is to cut them short.
+    pub(crate) fn limit(&self, resumed: bool) -> u32 {
+        self.capacity.saturating_mul(1 + u32::from(resumed))
+    }
+}
+
 /// What the plane and the gateway know of a stage's model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
@@ -100,6 +114,8 @@ pub struct Profile {
     /// The units of output in a second of audio, for a stage that makes audio.
     pub units_per_second: Option<f64>,
     pub voices: Vec<String>,
+    /// Whether a talker changes its own pace. The audio of any other is stretched by the materializer.
+    pub sets_speed: bool,
     /// Whether the stage turns sound into words.
     pub transcribes: bool,
 }
@@ -109,6 +125,20 @@ pub struct Load {
     pub running: u32,
     pub waiting: u32,
     pub draining: bool,
+}
+
+/// What a replica reports now and then.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Vitals {
+    /// The requests that wait for credit, and how often one has had to.
+    pub paused: u64,
+    pub stalls: u64,
+    /// The input that its model has yet to take.
+    pub queued_bytes: u64,
+    /// The share of the last seconds in which its device thread had work.
+    pub busy: f64,
+    /// Prometheus text.
+    pub metrics: String,
 }
 
 impl Message {

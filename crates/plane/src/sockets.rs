@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -19,6 +19,8 @@ use crate::{Effect, LinkId, Network, Node, Packet, TICK};
 
 /// Below this, a copy is cheaper than lending the buffer to libzmq.
 const COPY_LIMIT: usize = 16 << 10;
+/// A peer that is turned away dials again many times a second.
+const WARN_EVERY: Duration = Duration::from_secs(1);
 
 struct Watched {
     /// Declared first, so that it leaves the reactor before the socket closes.
@@ -31,6 +33,9 @@ struct Watched {
 pub struct Sockets {
     network: Network,
     listener: Watched,
+    /// Declared after the listener, which must not outlive it.
+    monitor: zmq::Socket,
+    last_warning: Option<Instant>,
     address: String,
     dialled: HashMap<LinkId, Watched>,
     ticks: Interval,
@@ -44,6 +49,8 @@ impl Sockets {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
             network: network.clone(),
+            monitor: network.monitor(&listener, &address)?,
+            last_warning: None,
             listener: Watched::new(listener)?,
             address,
             dialled: HashMap::new(),
@@ -65,9 +72,18 @@ impl Sockets {
             node.links().tick(now);
             node.tick(now);
             self.exchange(cx, node);
+            self.warn_of_strangers(now);
             ticked = true;
         }
         ticked
+    }
+
+    fn warn_of_strangers(&mut self, now: Instant) {
+        let strangers = std::iter::from_fn(|| self.monitor.recv_multipart(zmq::DONTWAIT).ok()).count();
+        if strangers > 0 && self.last_warning.is_none_or(|last| now - last >= WARN_EVERY) {
+            tracing::warn!("turned away a peer of {}: it offered no secret, or does not speak ZeroMQ", self.address);
+            self.last_warning = Some(now);
+        }
     }
 
     fn exchange(&mut self, cx: &mut Context<'_>, node: &mut impl Node) {

@@ -2,6 +2,7 @@
 //! neighbours and its [`Desk`](crate::Desk).
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use anyhow::Context;
 
@@ -9,8 +10,10 @@ use crate::inlet::Inlet;
 use crate::message::{Body, Destination, LegIndex, Source};
 use crate::{
     Chunk, Fault, FaultKind, Hello, Job, LinkEvent, LinkId, Links, Load, Message, Node, Order, Orders, Report,
-    RequestId, Trace,
+    RequestId, Span, Trace, micros,
 };
+
+const SPANS_IN_A_MESSAGE: usize = 4096;
 
 /// Validates a job and makes its state. It runs on the actor's thread, so a refusal never waits for the device.
 pub type Intake<W> = Box<dyn Fn(Job) -> Result<W, Fault> + Send>;
@@ -37,6 +40,38 @@ struct Visit {
     phase: Phase,
     inlets: Vec<Inlet>,
     outlets: Vec<Outlet>,
+    /// Of the input that was taken since the last tick.
+    spans: Vec<Span>,
+}
+
+impl Visit {
+    /// Spans are kept on this process's clock, and leave on the gateway's.
+    fn send_spans(&mut self, links: &mut Links, id: RequestId) {
+        let (mut spans, offset) = (std::mem::take(&mut self.spans), links.clock_offset(self.gateway));
+        if self.trace.recorded && !spans.is_empty() {
+            spans.iter_mut().for_each(|span| (span.arrived, span.taken) = (span.arrived + offset, span.taken + offset));
+            for spans in spans.chunks(SPANS_IN_A_MESSAGE) {
+                links.tell(self.gateway, Message::Request { id, trace: self.trace, body: Body::Spans(spans.into()) });
+            }
+        }
+    }
+
+    fn release_producers(&mut self, links: &mut Links, id: RequestId) {
+        for inlet in &mut self.inlets {
+            self.spans.extend(inlet.consume_all(micros(links.now())));
+            if let Some((link, body)) = inlet.release() {
+                links.tell(link, Message::Request { id, trace: self.trace, body });
+            }
+        }
+        self.send_spans(links, id);
+    }
+}
+
+/// What has been sent along an edge.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub messages: u64,
+    pub bytes: u64,
 }
 
 pub struct Station<W> {
@@ -52,11 +87,13 @@ pub struct Station<W> {
     draining: bool,
     announced: Load,
     pub orders: Orders<W>,
+    /// By the consumer's stage.
+    pub traffic: BTreeMap<String, Traffic>,
 }
 
 impl<W> Station<W> {
     pub fn new(links: Links, hello: Hello, intake: Intake<W>) -> Self {
-        let (gateways, consumers, visits, announced, orders) = Default::default();
+        let (gateways, consumers, visits, announced, orders, traffic) = Default::default();
         Self {
             links,
             hello,
@@ -68,6 +105,7 @@ impl<W> Station<W> {
             draining: false,
             announced,
             orders,
+            traffic,
         }
     }
 
@@ -120,12 +158,14 @@ impl<W> Station<W> {
     pub fn report(&mut self, report: Report) {
         match report {
             Report::Output(id, chunk) => self.publish(id, chunk),
-            Report::Consumed(id, from, cost) => {
+            Report::Consumed(id, from, taken) => {
                 if let Some(visit) = self.visits.get_mut(&id)
                     && let Some(inlet) = visit.inlets.iter_mut().find(|inlet| inlet.from == from)
-                    && let Some((link, body)) = inlet.consume(cost)
                 {
-                    self.links.tell(link, Message::Request { id, trace: visit.trace, body });
+                    visit.spans.extend(inlet.consume(taken));
+                    if let Some((link, body)) = inlet.credit() {
+                        self.links.tell(link, Message::Request { id, trace: visit.trace, body });
+                    }
                 }
             }
             Report::Failed(id, fault) => self.fail(id, fault),
@@ -134,8 +174,9 @@ impl<W> Station<W> {
         self.announce();
     }
 
-    fn publish(&mut self, id: RequestId, chunk: Chunk) {
+    fn publish(&mut self, id: RequestId, mut chunk: Chunk) {
         let Some(visit) = self.visits.get_mut(&id) else { return };
+        chunk.making.made += self.links.clock_offset(visit.gateway);
         let mut spared = false;
         let sent = visit.outlets.iter_mut().try_for_each(|outlet| {
             if !chunk.payload.is_for(outlet.to.address.is_none()) {
@@ -143,6 +184,9 @@ impl<W> Station<W> {
                 outlet.spared = (outlet.spared.0 + 1, outlet.spared.1 + chunk.payload.cost());
                 return Ok(());
             }
+            let consumer = if outlet.to.address.is_some() { &outlet.to.stage } else { "gateway" };
+            let traffic = self.traffic.entry(consumer.into()).or_default();
+            (traffic.messages, traffic.bytes) = (traffic.messages + 1, traffic.bytes + chunk.payload.cost());
             let chunk = Chunk { seq: chunk.seq - outlet.spared.0, ..chunk.clone() };
             let body = Body::Data { from: outlet.to.from, chunk };
             self.links.send(outlet.link, Message::Request { id, trace: visit.trace, body })
@@ -151,26 +195,27 @@ impl<W> Station<W> {
             self.fail(id, Fault::internal(error));
         } else if chunk.payload.is_end() {
             visit.phase = Phase::Delivering;
-            release_producers(&mut self.links, id, visit);
+            visit.release_producers(&mut self.links, id);
         } else if spared {
             self.pass_on_credit(id);
         }
     }
 
-    fn reserve(&mut self, gateway: LinkId, id: RequestId, trace: Trace, job: Job, inputs: Vec<Source>) {
-        let load = self.load();
+    fn reserve(&mut self, gateway: LinkId, id: RequestId, trace: Trace, job: Job, inputs: Vec<Source>, resumed: bool) {
+        let (load, pace) = (self.load(), job.speech.as_ref().and_then(|speech| speech.stretch));
         let work = if load.draining {
             Err(Fault::unavailable(&self.hello.stage, "is shutting down"))
-        } else if load.running + load.waiting >= self.hello.capacity {
+        } else if load.running + load.waiting >= self.hello.limit(resumed) {
             Err(Fault::busy(&self.hello.stage))
         } else {
             (self.intake)(job)
         };
         let body = match work {
             Ok(work) => {
-                let inlets = inputs.into_iter().map(Inlet::new).collect();
-                self.visits.insert(id, Visit { gateway, trace, phase: Phase::Reserved, inlets, outlets: Vec::new() });
+                let (inlets, (outlets, spans)) = (inputs.into_iter().map(Inlet::new).collect(), Default::default());
+                self.visits.insert(id, Visit { gateway, trace, phase: Phase::Reserved, inlets, outlets, spans });
                 self.orders.push(id, Order::Open(work));
+                pace.into_iter().for_each(|pace| self.orders.push(id, Order::Pace(pace)));
                 Body::Granted
             }
             Err(fault) => Body::Failed(fault),
@@ -203,8 +248,8 @@ impl<W> Station<W> {
         let Some(visit) = self.visits.get_mut(&id).filter(|visit| visit.phase != Phase::Delivering) else {
             return self.links.tell(link, Message::Request { id, trace, body: Body::Release });
         };
-        let inlet = visit.inlets.iter_mut().find(|inlet| inlet.from == from);
-        match inlet.context("a chunk came from outside the route").and_then(|inlet| inlet.accept(link, &chunk)) {
+        let (inlet, now) = (visit.inlets.iter_mut().find(|inlet| inlet.from == from), micros(self.links.now()));
+        match inlet.context("a chunk came from outside the route").and_then(|inlet| inlet.accept(now, link, &chunk)) {
             Ok(answer) => {
                 answer.into_iter().for_each(|(link, body)| self.links.tell(link, Message::Request { id, trace, body }));
                 self.orders.push(id, Order::Input(from, chunk.payload));
@@ -227,7 +272,7 @@ impl<W> Station<W> {
         if let Some(body) = last_word {
             self.links.tell(visit.gateway, Message::Request { id, trace: visit.trace, body });
         }
-        release_producers(&mut self.links, id, &mut visit);
+        visit.release_producers(&mut self.links, id);
     }
 
     /// A producer answers for its links, so a consumer has nothing to do when an incoming one breaks.
@@ -235,7 +280,14 @@ impl<W> Station<W> {
         if let Some(address) = self.gateways.remove(&link) {
             tracing::warn!("the {} stage has no link to the gateway at {address}: {reason}", self.hello.stage);
         }
-        self.consumers.retain(|_, open| *open != link);
+        let address = self.consumers.extract_if(.., |_, open| *open == link).last().map(|(address, _)| address);
+        let mut outlets = self.visits.values().flat_map(|visit| &visit.outlets);
+        if let Some((address, outlet)) =
+            address.zip(outlets.find(|outlet| outlet.link == link && outlet.to.address.is_some()))
+        {
+            let (stage, consumer) = (&self.hello.stage, &outlet.to.stage);
+            tracing::warn!("the {stage} stage has no link to the {consumer} stage at {address}: {reason}");
+        }
         let affected = self.visits.iter().filter_map(|(&id, visit)| {
             let outlet = visit.outlets.iter().find(|outlet| outlet.link == link);
             let fault = outlet.map(|outlet| Fault::unavailable(&outlet.to.stage, format_args!("was lost: {reason}")));
@@ -249,7 +301,7 @@ impl<W> Station<W> {
     fn answer(&mut self, link: LinkId, id: RequestId, trace: Trace, body: Body) {
         let outlets = self.visits.get_mut(&id).map(|visit| &mut visit.outlets);
         match (body, outlets) {
-            (Body::Reserve { job, inputs }, None) => self.reserve(link, id, trace, *job, inputs),
+            (Body::Reserve { job, inputs, resumed }, None) => self.reserve(link, id, trace, *job, inputs, resumed),
             (Body::Start { outputs }, _) => self.start(id, outputs),
             (Body::Cancel, _) => self.close(id, None),
             (Body::Data { from, chunk }, _) => self.take_in(link, id, trace, from, chunk),
@@ -266,12 +318,6 @@ impl<W> Station<W> {
     }
 }
 
-fn release_producers(links: &mut Links, id: RequestId, visit: &mut Visit) {
-    for (link, body) in visit.inlets.iter_mut().filter_map(Inlet::release) {
-        links.tell(link, Message::Request { id, trace: visit.trace, body });
-    }
-}
-
 impl<W> Node for Station<W> {
     fn links(&mut self) -> &mut Links {
         &mut self.links
@@ -284,5 +330,9 @@ impl<W> Node for Station<W> {
             LinkEvent::Broken(link, reason) => self.lose(link, &reason),
         }
         self.announce();
+    }
+
+    fn tick(&mut self, _: Instant) {
+        self.visits.iter_mut().for_each(|(&id, visit)| visit.send_spans(&mut self.links, id));
     }
 }

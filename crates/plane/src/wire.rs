@@ -7,14 +7,14 @@ use bincode::config::{Config, standard};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{Message, RequestId};
+use crate::{Message, Micros, RequestId};
 
 pub const VERSION: u16 = 2;
 /// The largest frame: a header, or a fragment of a tensor. Sending one holds up its link for about a millisecond.
 pub const MAX_FRAME_BYTES: usize = 4 << 20;
 pub const MAX_TENSOR_BYTES: u64 = 1 << 30;
 /// Room in a header for the version and the stamp.
-const STAMP_BYTES: usize = 32;
+const STAMP_BYTES: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct Packet {
@@ -30,6 +30,9 @@ pub struct Stamp {
     pub seq: u64,
     /// The bytes that the sender has read from this link, which is its peer's link credit.
     pub received: u64,
+    /// The sender's time, and the least by which its clock has been ahead of this field in the peer's packets.
+    pub clock: Micros,
+    pub least_lag: Option<Micros>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,15 +49,13 @@ fn encoding() -> impl Config {
     standard().with_limit::<MAX_FRAME_BYTES>()
 }
 
-fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
-    bincode::serde::encode_into_std_write(value, out, encoding()).expect("messages hold only plain data");
+pub fn to_bytes(value: impl Serialize) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, encoding()).expect("messages hold only plain data")
 }
 
 impl Part {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        encode(self, &mut bytes);
-        bytes
+        to_bytes(self)
     }
 
     /// libzmq drops for good a link that carries too large a frame, so the sender checks.
@@ -67,11 +68,7 @@ impl Part {
 
 impl Packet {
     pub(crate) fn new(stamp: Stamp, part: &[u8], data: Option<Bytes>) -> Self {
-        let mut header = Vec::with_capacity(STAMP_BYTES + part.len());
-        header.extend(VERSION.to_le_bytes());
-        encode(&stamp, &mut header);
-        header.extend(part);
-        Self { header: header.into(), data }
+        Self { header: [&VERSION.to_le_bytes(), &to_bytes(stamp)[..], part].concat().into(), data }
     }
 
     pub(crate) fn size(&self) -> u64 {
@@ -99,7 +96,9 @@ mod tests {
     }
 
     fn valid() -> Vec<u8> {
-        Packet::new(Stamp::default(), &Part::Message(Message::Metrics("x".repeat(40))).encode(), None).header.into()
+        let body = crate::message::Body::Failed(crate::Fault::internal("x".repeat(40)));
+        let message = Message::Request { id: RequestId { number: 0, attempt: 0 }, trace: Default::default(), body };
+        Packet::new(Stamp::default(), &Part::Message(message).encode(), None).header.into()
     }
 
     #[test]

@@ -14,6 +14,7 @@ pub mod sockets;
 pub mod speech;
 mod streaming;
 mod tools;
+pub mod traces;
 pub mod transcriptions;
 pub mod videos;
 

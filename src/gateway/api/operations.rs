@@ -3,13 +3,19 @@
 use std::sync::LazyLock;
 
 use actix_web::HttpResponse;
-use actix_web::web::{Data, Json, Path};
+use actix_web::http::StatusCode;
+use actix_web::web::{Data, Json, Path, Payload};
 use plane::{Fault, Replica};
 use serde_json::{Value, json};
+use tokio::sync::oneshot;
 
 use super::plan::{STOCK_VOICES, names_pipeline, names_stage, unknown_model};
-use super::{ApiError, unix_time};
+use super::{ApiError, Fields, unix_time};
 use crate::gateway::Gateway;
+use crate::launcher::Rescale;
+use crate::pipeline::{Pipeline, Stage};
+
+const MAX_REPLICAS: usize = 64;
 
 fn describe_model(id: &str) -> Value {
     static CREATED: LazyLock<u64> = LazyLock::new(unix_time);
@@ -41,8 +47,18 @@ pub async fn voices(gateway: Data<Gateway>) -> Json<Value> {
     Json(json!({"voices": voices, "aliases": aliases, "uploaded_voices": []}))
 }
 
+/// The stage whose replicas have the least time to spare. A stage that waits for its input or for credit has plenty.
+fn bottleneck<'a>(pipeline: &'a Pipeline, replicas: &[Replica]) -> Option<&'a str> {
+    let mean_busy = |stage: &'a Stage| {
+        let own: Vec<_> = replicas.iter().filter(|replica| replica.hello.stage == stage.name).collect();
+        (stage.name.as_str(), own.iter().map(|replica| replica.vitals.busy).sum::<f64>() / own.len().max(1) as f64)
+    };
+    let busiest = pipeline.stages.iter().map(mean_busy).max_by(|(_, one), (_, other)| one.total_cmp(other));
+    busiest.filter(|&(_, busy)| busy > 0.0).map(|(stage, _)| stage)
+}
+
 pub async fn stages(gateway: Data<Gateway>) -> Json<Value> {
-    let row = |Replica { hello, load, .. }| {
+    let row = |Replica { hello, load, vitals, .. }: &Replica| {
         json!({
             "stage": hello.stage,
             "replica": hello.replica,
@@ -51,9 +67,42 @@ pub async fn stages(gateway: Data<Gateway>) -> Json<Value> {
             "running": load.running,
             "waiting": load.waiting,
             "capacity": hello.capacity,
+            "paused": vitals.paused,
+            "queued_bytes": vitals.queued_bytes,
+            "stalls": vitals.stalls,
+            "busy": vitals.busy,
         })
     };
-    Json(json!({"object": "list", "data": gateway.replicas().await.into_iter().map(row).collect::<Vec<_>>()}))
+    let (pipeline, replicas) = (&gateway.pipeline, gateway.replicas().await);
+    let describe = |Stage { name, actor, model, .. }: &Stage| json!({"name": name, "actor": actor, "model": model});
+    Json(json!({
+        "object": "list",
+        "data": replicas.iter().map(row).collect::<Value>(),
+        "stages": pipeline.stages.iter().map(describe).collect::<Value>(),
+        "edges": pipeline.config.edges,
+        "bottleneck": bottleneck(pipeline, &replicas),
+    }))
+}
+
+/// Answers once the new replicas are warm, or the leaving ones gone.
+pub async fn scale(gateway: Data<Gateway>, stage: Path<String>, body: Payload) -> Result<Json<Value>, ApiError> {
+    let mut fields = Fields::receive(body).await?;
+    let replicas =
+        fields.within("replicas", 1..=MAX_REPLICAS)?.ok_or_else(|| fields.invalid("replicas", "is required"))?;
+    fields.finish()?;
+    if gateway.pipeline.stage(&stage).is_none() {
+        let message =
+            format!("there is no stage {:?}; the pipeline has {}", *stage, gateway.pipeline.config.stage_names());
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "stage_not_found", message));
+    }
+    let scaler = gateway.scaler.as_ref().ok_or_else(|| {
+        let message = "this gateway does not start its workers; scale them where they were started";
+        ApiError::new(StatusCode::CONFLICT, "not_scalable", message.into())
+    })?;
+    let (done, outcome) = oneshot::channel();
+    scaler.send(Rescale { stage: stage.clone(), replicas, done }).await.map_err(|_| Fault::shutting_down())?;
+    outcome.await.map_err(|_| Fault::shutting_down())??;
+    Ok(Json(json!({"stage": *stage, "replicas": replicas})))
 }
 
 pub async fn health() -> Json<Value> {

@@ -175,7 +175,12 @@ impl Model for Talker {
 
     fn profile(&self) -> Profile {
         let frame_rate = f64::from(self.voice.audio.sample_rate) / HOP as f64;
-        Profile { window: 2 * CHUNK_COST, units_per_second: Some(frame_rate), voices: self.names.clone(), ..Profile::default() }
+        Profile {
+            window: 2 * CHUNK_COST,
+            units_per_second: Some(frame_rate),
+            voices: self.names.clone(),
+            ..Profile::default()
+        }
     }
 
     fn intake(&self) -> Intake<Speaking> {

@@ -1,5 +1,5 @@
-//! Runs the real protocol through thousands of seeded schedules: stalls, cancels, deaths, freezes, lost packets and
-//! full queues. A failure names its seed.
+//! Runs the real protocol through thousands of seeded schedules: stalls, cancels, hand-overs, deaths, freezes, lost
+//! packets and full queues. A failure names its seed.
 
 mod stages;
 mod world;
@@ -30,12 +30,14 @@ struct Tally {
     cancelled: u32,
     /// Complete, although a replica that held it died.
     survived: u32,
+    handed_over: u32,
 }
 
 struct Run<'a> {
     world: World,
     clients: Vec<Client>,
     faulty: bool,
+    retiring: bool,
     /// Requests that were in mid-stream when every replica of their route died.
     orphans: Vec<Ticket>,
     tally: &'a mut Tally,
@@ -48,7 +50,7 @@ impl Run<'_> {
         let prompt = Prompt { seed: random.random(), tokens, spoken: random.random_bool(0.8), cut };
         let (ticket, stalled) = (random.random(), random.random_bool(0.2));
         let (gateway, dispatcher) = self.world.gateways.iter_mut().choose(random).unwrap();
-        dispatcher.open(ticket, Trace::default(), prompt.itinerary());
+        dispatcher.open(ticket, Trace::default(), self.world.now, prompt.itinerary());
         let gateway = gateway.clone();
         self.world.flush(&gateway);
         self.clients.push(Client { ticket, gateway, prompt, text: Vec::new(), audio: Vec::new(), ends: 0, stalled });
@@ -91,6 +93,11 @@ impl Run<'_> {
         );
         if client.ends == 1 + usize::from(client.prompt.spoken) {
             assert!(text == client.text && audio == client.audio, "a cut reply ended cleanly");
+            let trace = self.world.gateways[&client.gateway].traces.get(client.ticket).unwrap();
+            let to_client =
+                trace.attempts.last().unwrap().spans.iter().filter(|(to, span)| to.is_none() && span.from == 0);
+            assert!(trace.attempts.len() > 1 || to_client.map(|(_, span)| span.seq).eq(0..=text.len() as u64));
+            self.tally.handed_over += u32::from(!self.faulty && trace.attempts.len() > 1);
             self.tally.complete += 1;
             self.tally.survived += u32::from(self.orphans.contains(&client.ticket));
             self.leave(index);
@@ -101,6 +108,8 @@ impl Run<'_> {
     fn count(&mut self, fault: &Fault) {
         match fault.kind {
             FaultKind::Busy { .. } => self.tally.refused += 1,
+            // It reached a replica that had just begun to leave, and the others were full.
+            FaultKind::Unavailable { .. } if fault.message.ends_with("is shutting down") => self.tally.refused += 1,
             FaultKind::Unavailable { .. } if self.faulty => self.tally.failed += 1,
             // Gaps and overdrawn credit end up here.
             _ => panic!("unexpected fault: {fault}"),
@@ -120,6 +129,17 @@ impl Run<'_> {
         }
     }
 
+    /// Starts a new replica of a stage, and has an old one leave. No request may fail for that.
+    fn retire_worker(&mut self) {
+        let leaver = self.world.any_worker();
+        self.world.spawn(self.world.workers[&leaver].stage);
+        self.world.tick();
+        if let Some(worker) = self.world.workers.get_mut(&leaver) {
+            worker.station.drain();
+            self.world.flush(&leaver);
+        }
+    }
+
     fn act(&mut self) {
         let worker = self.world.any_worker();
         let client = (0..self.clients.len()).choose(&mut self.world.random);
@@ -135,7 +155,8 @@ impl Run<'_> {
             (34, _) if self.faulty => {
                 self.world.workers.get_mut(&worker).unwrap().frozen_ticks = self.world.random.random_range(1..20);
             }
-            (35..50, _) => self.world.tick(),
+            (35, _) if self.retiring => self.retire_worker(),
+            (36..50, _) => self.world.tick(),
             (50..150, Some(index)) => drop(self.read(index)),
             (150..400, _) => drop(self.world.compute(&worker)),
             (400..600, _) => drop(self.world.publish(&worker)),
@@ -144,13 +165,13 @@ impl Run<'_> {
     }
 
     fn check_bounds(&self) {
-        let capacity = u64::from(self.world.capacity);
+        // Resumed requests may take as many places again.
+        let capacity = 2 * u64::from(self.world.capacity);
         for worker in self.world.workers.values() {
             let load = worker.station.load();
-            assert!(load.running + load.waiting <= self.world.capacity);
+            assert!(u64::from(load.running + load.waiting) <= capacity);
             assert!(worker.station.inbox_bytes() <= 2 * capacity * window("thinker"));
         }
-        // An attempt can leave a window unread, and a request has two attempts at most.
         let unread: u64 = self.world.gateways.values().map(|gateway| gateway.inbox_bytes()).sum();
         assert!(unread <= self.clients.len() as u64 * (window("thinker") + 2 * window("materializer")));
     }
@@ -168,10 +189,10 @@ impl Run<'_> {
         }
     }
 
-    /// With no fault, nothing may depend on a timer. With faults, everything ends within a few timeouts.
+    /// While the replicas stay, nothing may depend on a timer. Otherwise everything ends within a few timeouts.
     fn settle(&mut self) {
         self.run_until_quiet();
-        for _ in 0..if self.faulty { 3 * PEER_TIMEOUT.as_millis() / TICK.as_millis() } else { 0 } {
+        for _ in 0..if self.faulty || self.retiring { 3 * PEER_TIMEOUT.as_millis() / TICK.as_millis() } else { 0 } {
             self.world.tick();
             self.run_until_quiet();
         }
@@ -179,8 +200,14 @@ impl Run<'_> {
 }
 
 fn simulate(seed: u64, tally: &mut Tally) {
-    let mut run =
-        Run { world: World::new(seed), clients: Vec::new(), faulty: seed % 2 == 1, orphans: Vec::new(), tally };
+    let mut run = Run {
+        world: World::new(seed),
+        clients: Vec::new(),
+        faulty: seed % 2 == 1,
+        retiring: seed % 3 == 1,
+        orphans: Vec::new(),
+        tally,
+    };
     for _ in 0..1000 {
         run.act();
         run.check_bounds();
@@ -192,7 +219,7 @@ fn simulate(seed: u64, tally: &mut Tally) {
     run.settle();
     assert!(run.clients.is_empty(), "a client that read late is stuck");
 
-    (0..2).for_each(|_| run.world.tick());
+    (0..if run.retiring { 20 } else { 2 }).for_each(|_| run.world.tick());
     for worker in run.world.workers.values() {
         assert!(
             worker.station.is_idle() && worker.station.orders.is_empty() && worker.desk.is_empty(),
@@ -213,6 +240,9 @@ fn no_schedule_deadlocks_loses_reorders_overdraws_or_leaves_state() {
         assert!(outcome.is_ok(), "seed {seed} failed");
     }
     println!("{tally:?}");
-    let Tally { complete, refused, failed, cancelled, survived } = tally;
-    assert!([complete, refused, failed, cancelled, survived].iter().all(|&count| count > 50), "an outcome is too rare");
+    let Tally { complete, refused, failed, cancelled, survived, handed_over } = tally;
+    assert!(
+        [complete, refused, failed, cancelled, survived, handed_over].iter().all(|&count| count > 50),
+        "an outcome is too rare"
+    );
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use plane::{Desk, Dispatcher, Effect, Hello, LinkId, Links, Node, Packet, Profile, Report, Station, TICK};
+use plane::{Desk, Dispatcher, Effect, Hello, LinkId, Links, Node, Packet, Policy, Profile, Report, Station, TICK};
 use rand::prelude::*;
 
 use crate::stages::{STAGES, Toy, window};
@@ -36,8 +36,8 @@ pub struct World {
 impl World {
     pub fn new(seed: u64) -> Self {
         let (mut random, now) = (StdRng::seed_from_u64(seed), Instant::now());
-        let gateway =
-            |index: u64| (format!("gateway-{index}"), Dispatcher::new(Links::new(index << 32, now), Duration::MAX));
+        let policy = Policy { stall_timeout: None, failover_timeout: Duration::from_secs(4), traces: 1000 };
+        let gateway = |index: u64| (format!("gateway-{index}"), Dispatcher::new(Links::new(index << 32, now), policy));
         let gateways = (0..random.random_range(1..=2)).map(gateway).collect();
         let capacity = random.random_range(1..=5);
         let mut world = Self { random, now, capacity, gateways, workers: BTreeMap::new(), wires: BTreeMap::new() };
@@ -56,6 +56,7 @@ impl World {
         let profile = Profile { window: window(stage), ..Default::default() };
         let hello = Hello {
             stage: stage.into(),
+            replica: address.clone(),
             address: address.clone(),
             capacity: self.capacity,
             profile,
@@ -179,6 +180,7 @@ impl World {
         for worker in self.workers.values_mut() {
             worker.frozen_ticks = worker.frozen_ticks.saturating_sub(1);
         }
+        self.workers.retain(|_, worker| !(worker.station.load().draining && worker.station.is_idle()));
         let (now, addresses) = (self.now, [gateways.clone(), self.workers.keys().cloned().collect()].concat());
         for address in &addresses {
             if let Some(node) = self.node(address) {
