@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use compute::{Checkpoint, Draws, Graphs, KvCache, Layout, Sampler, Span};
+use compute::{Draws, Graphs, KvCache, Layout, Sampler, Span};
 use plane::{Intake, Profile};
 
 use crate::chat::{ChatFormat, Dialogue, TOOL_TEMPLATE};
@@ -41,10 +41,7 @@ impl Llama {
         let context = spec.cache_tokens.min(config.max_position_embeddings as usize);
         let eos = config.eos_token_id.clone();
         let format = ChatFormat::load(&spec.path, eos, config.vocab_size as usize, context, spec.random_weights)?;
-        let checkpoint = match spec.random_weights {
-            true => Checkpoint::random(spec.placement),
-            false => Checkpoint::open(&spec.path, "model", spec.placement)?,
-        };
+        let checkpoint = spec.checkpoint(&spec.path, "model")?;
         let network = Network::load(&config, &checkpoint.root())?;
         // Some checkpoints also store a tied head, or the rotary frequencies.
         checkpoint.check_all_used(|name| name != "lm_head.weight" && !name.ends_with("inv_freq"))?;

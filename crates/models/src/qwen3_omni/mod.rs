@@ -57,10 +57,7 @@ fn owner(name: &str) -> Actor {
 
 fn load_network<N>(spec: &Spec, actor: Actor, load: fn(&Config, &Weights) -> Result<N>) -> Result<(Config, N)> {
     let config = Config::read(&spec.path)?;
-    let checkpoint = match spec.random_weights {
-        true => Checkpoint::random(spec.placement),
-        false => Checkpoint::open(&spec.path, "model", spec.placement)?,
-    };
+    let checkpoint = spec.checkpoint(&spec.path, "model")?;
     let network = load(&config, &checkpoint.root())?;
     checkpoint.check_all_used(|name| owner(name) == actor)?;
     Ok((config, network))

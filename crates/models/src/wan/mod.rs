@@ -18,7 +18,7 @@ mod vae;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use compute::{Checkpoint, Weights};
+use compute::{Weights};
 
 pub use config::Config;
 pub use denoiser::{Denoiser, Denoising};
@@ -64,10 +64,7 @@ fn stem(part: &str) -> &'static str {
 
 /// Builds one part from its folder, which may also hold tensors whose names start as in `spare`.
 fn load_part<T>(spec: &Spec, part: &str, spare: &[&str], build: impl FnOnce(&Weights) -> Result<T>) -> Result<T> {
-    let checkpoint = match spec.random_weights {
-        true => Checkpoint::random(spec.placement),
-        false => Checkpoint::open(&spec.path.join(part), stem(part), spec.placement)?,
-    };
+    let checkpoint = spec.checkpoint(&spec.path.join(part), stem(part))?;
     let built = build(&checkpoint.root())?;
     checkpoint.check_all_used(|name| !spare.iter().any(|start| name.starts_with(start)))?;
     Ok(built)
