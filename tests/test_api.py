@@ -105,9 +105,9 @@ def test_what_stock_clients_add_changes_nothing(voice):
         (CHAT, user("Hi", temperature=2.5), "temperature", "between 0 and 2"),
         (CHAT, user("Hi", top_p="high"), "top_p", "wrong"),
         (CHAT, user("Hi", stop=[""]), "stop", "1 to 256"),
-        (CHAT, user("Hi", sampling_params_list=[{}] * 5), "sampling_params_list", "4 stages"),
+        (CHAT, user("Hi", sampling_params_list=[{}] * 6), "sampling_params_list", "5 stages"),
         (CHAT, user([{"type": "text", "text": "Hi", "bold": True}]), "messages[0].content[0].bold", "not a supported"),
-        (CHAT, user("Hi", images=["data:,"]), "messages[0].content[0].type", "image_url"),
+        (CHAT, user("Hi", images=["data:,"]), "messages[0].content[0].image_url", "base64"),
         (CHAT, user("Hi", n=2), "n", "except as 1"),
         (CHAT, user("Hi", colour="red"), "colour", "not a supported field"),
         (CHAT, user("Hi", modalities=["smell"]), "modalities", "audio"),
@@ -145,21 +145,27 @@ def test_other_errors_have_the_same_shape_and_every_reply_an_id(voice):
 
 
 def test_the_deployment_describes_itself(voice, client):
-    assert [model.id for model in client.models.list()][:2] == ["voice", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    assert [model.id for model in client.models.list()][:3] == [
+        "voice",
+        "openai/whisper-base",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ]
     assert voice.json("/v1/audio/voices")["voices"][0] == "ljspeech"
     assert (voice.json("/health"), voice.json("/ready")) == ({"status": "healthy"}, {"status": "ready"})
     rows = voice.stages()
     assert [(row["stage"], row["state"]) for row in rows] == [
-        (name, "ready") for name in ("thinker", "talker", "decoder", "materializer")
+        (name, "ready") for name in ("encoder", "thinker", "talker", "decoder", "materializer")
     ]
-    assert len({row["pid"] for row in rows}) == 4
+    assert len({row["pid"] for row in rows}) == 5
     status = run("status", "--url", voice.url)
     assert status.returncode == 0 and all(str(row["pid"]) in status.stdout for row in rows)
 
 
 def test_bench_measures_a_spoken_reply_and_every_stages_metrics_move(voice):
     def steps():
-        return np.array([voice.metric("omnistage_step_seconds_count", stage=row["stage"]) for row in voice.stages()])
+        return np.array(
+            [voice.metric("omnistage_step_seconds_count", stage=row["stage"]) for row in voice.stages()[1:]]
+        )
 
     before = steps()
     result = run("bench", "--url", voice.url, "--clients", "1,2", "--requests", 2, "--max-tokens", 12, "--json")

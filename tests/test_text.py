@@ -149,6 +149,7 @@ def test_random_weights_need_only_the_config(tmp_path):
             "total_tokens": 14,
         }
         assert server.error(CHAT, user("Hello", modalities=["audio"]))["param"] == "modalities"
+        assert server.error(CHAT, user("Hello", audios=["data:,"]))["param"] == "messages[0].content[0].type"
 
 
 def test_a_seed_gives_the_same_text_whatever_shares_its_batch(voice):
