@@ -35,6 +35,7 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
     };
     let stages = arguments.stages.iter().map(|name| find(name)).collect::<Result<Vec<_>>>()?;
 
+    let mut own_address = None;
     let (gateways, endpoints, advertised_host) = if arguments.join.starts_with("ipc://") {
         let endpoints = (0..stages.len()).map(|index| format!("{}-{}-{index}", arguments.join, std::process::id()));
         (watch::channel(vec![arguments.join.clone()]).1, endpoints.collect(), None)
@@ -42,6 +43,9 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
         let (gateways, first) = follow(&arguments.join)?;
         let facing = address_facing(first)?;
         let bind = arguments.bind.unwrap_or(facing);
+        if arguments.advertise.is_none() && arguments.bind.is_none_or(|bind| bind.ip().is_unspecified()) {
+            own_address = Some((facing, first));
+        }
         let port = |index| if bind.port() == 0 { 0 } else { bind.port().saturating_add(index) };
         let endpoints: Vec<_> = (0..stages.len() as u16)
             .map(|index| format!("tcp://{}", SocketAddr::new(bind.ip(), port(index))))
@@ -68,7 +72,10 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
     let stages = stages.collect::<Result<_>>()?;
     let outcome = actix::System::new().block_on(async {
         let mut signals = StopSignals::listen()?;
-        let report = |ready| arguments.ready_file.as_deref().map_or(Ok(()), |file| mark(file, ready));
+        let report = |ready| {
+            own_address.into_iter().try_for_each(|(address, gateway)| check_address(address, gateway))?;
+            arguments.ready_file.as_deref().map_or(Ok(()), |file| mark(file, ready))
+        };
         report(false)?;
         run_worker(settings, stages, signals.next(), report).await
     });
@@ -78,6 +85,13 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
     // Another stage's thread may still be inside libtorch, whose destructors would pull the floor from under it.
     // SAFETY: nothing is buffered, and `_exit` has no precondition.
     unsafe { libc::_exit(outcome.is_err().into()) }
+}
+
+/// A container that rejoins its network may get another address, at which no peer would find this worker's sockets.
+fn check_address(advertised: SocketAddr, gateway: SocketAddr) -> Result<()> {
+    let has_moved = UdpSocket::bind(advertised).is_err() && address_facing(gateway).is_ok();
+    ensure!(!has_moved, "this host no longer has the address {}; start the worker again", advertised.ip());
+    Ok(())
 }
 
 fn mark(file: &Path, ready: bool) -> Result<()> {

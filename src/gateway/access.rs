@@ -31,7 +31,7 @@ impl Access {
         let (key, on_loopback) = (http.key.read()?, bound.to_canonical().is_loopback());
         ensure!(
             key.is_some() || on_loopback || http.no_api_key,
-            "anyone who can reach {bound} could use the API: give it a key with OMNISTAGE_API_KEY or --api-key, or pass --no-api-key"
+            "anyone who can reach {bound} could use the API: give it a key with OMNISTAGE_API_KEY or --api-key, or pass --no-api-key (OMNISTAGE_NO_API_KEY=1)"
         );
         let given = http.allow_origin.iter().map(|origin| origin.trim()).filter(|origin| !origin.is_empty());
         let parse = |origin: &str| {

@@ -27,7 +27,13 @@ pub struct Completion {
 }
 
 impl Completion {
-    pub fn new(id: String, model: String, format: Option<AudioFormat>, video: Option<Description>, include_usage: bool) -> Self {
+    pub fn new(
+        id: String,
+        model: String,
+        format: Option<AudioFormat>,
+        video: Option<Description>,
+        include_usage: bool,
+    ) -> Self {
         let (begun, calls, unsent_audio) = Default::default();
         Self { id, created: unix_time(), model, format, video, include_usage, begun, calls, unsent_audio }
     }

@@ -18,7 +18,7 @@ mod vae;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use compute::{Weights};
+use compute::Weights;
 
 pub use config::Config;
 pub use denoiser::{Denoiser, Denoising};
