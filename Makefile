@@ -1,6 +1,6 @@
 PROMPT ?= In two sentences, why is the sky blue?
 
-.PHONY: setup build run test test-gpu lint bench
+.PHONY: setup build run test test-cluster test-gpu lint bench
 
 setup:
 	@scripts/setup.sh
@@ -15,6 +15,11 @@ test: build
 	@scripts/setup.sh python
 	cargo test --release --locked
 	.venv/bin/pytest
+
+test-cluster: build
+	@scripts/setup.sh python
+	@scripts/setup-cluster.sh
+	.venv/bin/pytest tests/cluster
 
 test-gpu: setup
 	cargo test --release --locked -- --ignored
