@@ -1,12 +1,11 @@
 //! The stochastic duration predictor: spline flows that turn noise into each symbol's frames.
 
 use anyhow::Result;
-use compute::{Conv, Fused, Weights};
+use compute::{Conv, Fused, LayerNorm, Weights};
 use tch::Tensor;
 
 use super::CHANNELS;
-use super::encoder::LayerNorm;
-use super::voice::conv;
+use super::voice::{conv, norm};
 
 const BINS: usize = 10;
 const PARAMETERS: usize = 3 * BINS - 1;
@@ -39,7 +38,7 @@ impl Stack {
                 taps: at("convs_sep").get("weight", &[CHANNELS, 1, 3])?.squeeze_dim(1).tr().contiguous(),
                 bias: at("convs_sep").get("bias", &[CHANNELS])?,
                 dilation: 3i64.pow(index),
-                norms: [LayerNorm::load(&at("norms_1"))?, LayerNorm::load(&at("norms_2"))?],
+                norms: [norm(&at("norms_1"))?, norm(&at("norms_2"))?],
                 mix: conv(&at("convs_1x1"), [CHANNELS, CHANNELS, 1], 1)?,
             })
         };

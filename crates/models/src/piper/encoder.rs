@@ -1,32 +1,17 @@
 //! The text encoder: post-norm layers with attention to relative positions.
 
 use anyhow::Result;
-use compute::{Conv, Fused, Weights};
+use compute::{Conv, Fused, LayerNorm, Weights};
 use tch::{Kind, Tensor};
 
 use super::CHANNELS;
-use super::voice::{SYMBOLS, conv};
+use super::voice::{SYMBOLS, conv, norm};
 
 const LAYERS: usize = 6;
 const HEAD: i64 = CHANNELS / 2;
 const INNER: i64 = 768;
 /// Positions this far apart, or less, have an embedding of their distance.
 const WINDOW: i64 = 4;
-
-pub struct LayerNorm {
-    gamma: Tensor,
-    beta: Tensor,
-}
-
-impl LayerNorm {
-    pub fn load(weights: &Weights) -> Result<Self> {
-        Ok(Self { gamma: weights.get("gamma", &[CHANNELS])?, beta: weights.get("beta", &[CHANNELS])? })
-    }
-
-    pub fn forward(&self, x: &Tensor) -> Tensor {
-        x.layer_norm([CHANNELS], Some(&self.gamma), Some(&self.beta), 1e-5, false)
-    }
-}
 
 struct Layer {
     qkv: [Conv; 3],
@@ -58,10 +43,10 @@ impl Encoder {
                 relative_keys: relative("emb_rel_k")?,
                 relative_values: relative("emb_rel_v")?,
                 out: projection("conv_o")?,
-                attention_norm: LayerNorm::load(&at("norm_layers_1"))?,
+                attention_norm: norm(&at("norm_layers_1"))?,
                 expand: conv(&mlp.at("conv_1"), [INNER, CHANNELS, 3], 1)?,
                 contract: conv(&mlp.at("conv_2"), [CHANNELS, INNER, 3], 1)?,
-                mlp_norm: LayerNorm::load(&at("norm_layers_2"))?,
+                mlp_norm: norm(&at("norm_layers_2"))?,
             })
         };
         Ok(Self {

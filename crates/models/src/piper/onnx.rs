@@ -65,7 +65,8 @@ pub fn read(path: &Path, prefixes: &[&str]) -> Result<BTreeMap<String, Tensor>> 
     }
     let mut tensors = BTreeMap::new();
     for TensorProto { dims, data_type, name, raw_data } in initializer {
-        let name = names.remove(&name).unwrap_or(name);
+        // The norms get the names that other checkpoints have.
+        let name = names.remove(&name).unwrap_or(name).replace(".gamma", ".weight").replace(".beta", ".bias");
         if data_type == FLOAT && prefixes.iter().any(|prefix| name.starts_with(prefix)) {
             let bytes = dims.iter().try_fold(4usize, |bytes, &size| bytes.checked_mul(size.try_into().ok()?));
             ensure!(bytes == Some(raw_data.len()), "the data of `{name}` does not fill its shape {dims:?}");

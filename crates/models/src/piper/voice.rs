@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use compute::{Checkpoint, Conv, Placement, Weights};
+use compute::{Checkpoint, Conv, LayerNorm, Placement, Weights};
 use serde::Deserialize;
 
-use super::onnx;
+use super::{CHANNELS, onnx};
 use crate::files::read_json;
 use crate::{Fetch, Spec};
 
@@ -98,6 +98,10 @@ impl Voice {
         let symbols: Vec<_> = format!("^{phonemes}$").chars().filter_map(ids).cloned().collect();
         symbols.join(&self.phoneme_id_map["_"][..])
     }
+}
+
+pub fn norm(weights: &Weights) -> Result<LayerNorm> {
+    LayerNorm::load(weights, CHANNELS, 1e-5)
 }
 
 /// A convolution with a bias. Its shape is `[outputs, inputs, taps]`.

@@ -60,8 +60,5 @@ pub(crate) fn load(actor: Actor, spec: &Spec, host: impl Host) -> Result<()> {
 
 fn open(spec: &Spec) -> Result<(Config, Checkpoint)> {
     let config = Config::read(&spec.path.join(PARAMS))?;
-    match spec.random_weights {
-        true => Ok((config, Checkpoint::random(spec.placement))),
-        false => Ok((config, Checkpoint::open(&spec.path, WEIGHTS, spec.placement)?)),
-    }
+    Ok((config, spec.checkpoint(&spec.path, WEIGHTS)?))
 }
