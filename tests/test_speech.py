@@ -65,12 +65,18 @@ def word_errors():
         print(f"{distances[-1]} errors in {len(said)} words:", *heard)
         return distances[-1] / len(said)
 
+    measure.transcribe = transcribe
     return measure
 
 
 def test_whisper_understands_the_default_voice(voice, word_errors):
     pairs = [" ".join(SENTENCES[index : index + 2]) for index in range(0, len(SENTENCES), 2)]
     assert word_errors(pairs, [voice.speak(text, seed=1) for text in pairs]) < 0.1
+
+
+def test_whisper_understands_it_at_twice_the_speed(voice, word_errors):
+    text = " ".join(SENTENCES[:5])
+    assert word_errors([text], [voice.speak(text, seed=1, speed=2)]) < 0.1
 
 
 def test_run_prints_a_reply_and_writes_the_same_words_as_speech(tmp_path, word_errors):
@@ -88,14 +94,13 @@ def test_the_waveform_at_zero_noise_equals_onnxruntimes(file):
     settings = json.loads(Path(hf_hub_download("rhasspy/piper-voices", file + ".json")).read_text())
     with Server(f"rhasspy/piper-voices/{file}") as server:
         for text, phonemes in PHONEMES.items():
-            for speed in (1, 1.6):
-                ids = [id for symbol in f"^{phonemes}$" for id in [*settings["phoneme_id_map"][symbol], 0]][:-1]
-                scales = np.array([0, settings["inference"]["length_scale"] / speed, 0], np.float32)
-                inputs = {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": scales}
-                expected = session.run(None, inputs)[0].ravel()
-                actual, rate = samples(server.speak(text, speed=speed, stages={"talker": {"temperature": 0}}))
-                assert (len(actual), rate) == (len(expected), 22050)
-                assert np.abs(actual - expected).max() < 1e-4
+            ids = [id for symbol in f"^{phonemes}$" for id in [*settings["phoneme_id_map"][symbol], 0]][:-1]
+            scales = np.array([0, settings["inference"]["length_scale"], 0], np.float32)
+            inputs = {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": scales}
+            expected = session.run(None, inputs)[0].ravel()
+            actual, rate = samples(server.speak(text, stages={"talker": {"temperature": 0}}))
+            assert (len(actual), rate) == (len(expected), 22050)
+            assert np.abs(actual - expected).max() < 1e-4
 
 
 def test_a_damaged_voice_is_a_prompt_exit_that_names_the_file(tmp_path):
@@ -123,13 +128,24 @@ def test_a_spoken_reply_is_the_speech_of_its_whole_text(voice):
     assert np.array_equal(samples(message["audio"]["data"])[0], samples(voice.speak(message["content"], seed=3))[0])
 
 
-def test_the_longest_input_is_spoken_whole_with_no_punctuation(voice):
-    def seconds(text):
-        return len(voice.speak(text, speed=4, seed=0)) / 2 / 22050
+@pytest.mark.parametrize("mark", [".", ""])
+def test_the_longest_input_is_spoken_whole_and_in_order(voice, word_errors, mark):
+    first, last = "The library opens early on weekdays", "nobody expected the youngest runner to win the race"
+    line = f" the river runs past the old mill and under the stone bridge{mark}"
+    wav = voice.speak(f"{first}{mark}{line * 65} {last}".ljust(4096), seed=0)
+    ends, lines = (len(voice.speak(text, seed=0)) for text in (f"{first}{mark} {last}", line * 8))
+    assert len(wav) == pytest.approx(ends + lines * 65 / 8, rel=0.03)
+    heard = word_errors.transcribe(wav[: 44 + 6 * 22050] + wav[-8 * 22050 :]).lower()
+    assert heard.index("library opens early") < heard.index("win the race")
 
-    line = "the river runs past the old mill and under the stone bridge now "
-    assert len(line) * 64 == 4096
-    assert seconds(line * 64) == pytest.approx(16 * seconds(line * 4), rel=0.05)
+
+def test_markdown_marks_are_silent_and_items_are_set_apart(voice):
+    def speak(text):
+        return samples(voice.speak(text, temperature=0))[0]
+
+    parts, pause = [speak(text) for text in ("Packing list.", "A warm coat.", "Dry socks.")], np.zeros(7717)
+    marked = speak("## Packing list\n\n- A **warm** coat\n* _Dry_ socks")
+    assert np.array_equal(marked, np.concatenate([parts[0], pause, parts[1], pause, parts[2]]))
 
 
 def test_a_talkers_max_tokens_counts_frames_and_ends_cleanly(voice):

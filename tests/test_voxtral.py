@@ -6,8 +6,10 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from harness import ROOT, SPEECH, Server, check_conformance, events, reference_set, run, samples, wait_for
+from scipy.signal import resample, welch
 
 PARAMS = ROOT / "crates/models/src/voxtral/tiny_params.json"
 SAMPLES_PER_FRAME = 640
@@ -123,7 +125,32 @@ def test_a_chat_thinker_feeds_the_talker(model, tmp_path):
         server.wait_until_idle()
 
 
-@pytest.mark.parametrize("field, value", [("speed", 2), ("voice", "nobody"), ("stop", "x"), ("presence_penalty", 1)])
+@pytest.mark.parametrize("speed", [0.25, 1.5, 4])
+def test_speed_changes_the_length_and_keeps_the_pitch(server, speed):
+    def spectrum(sound):
+        return np.sqrt(welch(sound, nperseg=128)[1])
+
+    (plain, rate), (changed, same_rate) = (samples(server.speak(TEXT, speed=pace, **FIXED)) for pace in (1, speed))
+    assert (len(changed), same_rate) == (round(len(plain) / speed), rate)
+    # Played faster or slower as it is, the same sound has another spectrum.
+    shifted = resample(plain, len(changed))
+    kept, moved = (np.linalg.norm(spectrum(sound) - spectrum(plain)) for sound in (changed, shifted))
+    assert kept < moved / 2
+
+
+def test_a_break_is_silence_of_its_length_at_any_speed(server):
+    text, fields = "One. <break time='1.2s'/> Two <break time='50ms'/>.", {"seed": 1, "ignore_eos": True}
+    (first, one), (second, two) = (speak(server, part, **fields) for part in ("One.", "Two"))
+    audio, done = speak(server, text, **fields)
+    rate = samples(server.speak("One.", **FIXED))[1]
+    assert audio.startswith(first + bytes(2 * rate * 12 // 10)) and audio.endswith(bytes(2 * rate // 20))
+    assert len(audio) == len(first + second) + 2 * rate * 1.25
+    assert done["usage"]["total_tokens"] == one["usage"]["total_tokens"] + two["usage"]["total_tokens"]
+    assert len(speak(server, text, speed=2, **fields)[0]) == len(first + second) / 2 + 2 * rate * 1.25
+    assert server.error(SPEECH, {"input": "One <break/>"})["param"] == "input"
+
+
+@pytest.mark.parametrize("field, value", [("voice", "nobody"), ("stop", "x"), ("presence_penalty", 1)])
 def test_an_option_that_cannot_take_effect_is_refused(server, field, value):
     assert server.error(SPEECH, {"input": TEXT, field: value})["param"] == field
 

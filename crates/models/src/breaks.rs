@@ -25,15 +25,15 @@ static MARKUP: LazyLock<Regex> = LazyLock::new(|| {
 #[derive(Debug, PartialEq)]
 pub enum Piece {
     Text(String),
-    /// In milliseconds.
+    /// In milliseconds of the model's audio, so that it lasts as long as its tag says at any speed.
     Pause(u32),
 }
 
 /// Takes the tags out of a growing text, a character at a time, so that its fragments cannot matter.
 ///
 /// A thinker cannot be refused, so here a damaged tag is dropped, and a pause is cut to its limit.
-#[derive(Default)]
 pub struct Breaks {
+    stretch: f32,
     /// What may be the start of a tag.
     held: String,
     total_ms: u32,
@@ -42,12 +42,15 @@ pub struct Breaks {
 }
 
 impl Breaks {
+    pub fn new(stretch: Option<f32>) -> Self {
+        Self { stretch: stretch.unwrap_or(1.0), held: String::new(), total_ms: 0, pieces: Vec::new(), problem: None }
+    }
+
     /// The pieces of a client's whole text, in which a wrong tag is an error.
-    pub fn read(text: &str) -> Result<Vec<Piece>, Fault> {
-        let mut breaks = Self::default();
-        text.chars().for_each(|c| breaks.take(c));
-        let pieces = breaks.finish();
-        breaks.problem.map_or(Ok(pieces), |problem| Err(Fault::invalid("input", problem)))
+    pub fn read(&mut self, text: &str) -> Result<Vec<Piece>, Fault> {
+        text.chars().for_each(|c| self.take(c));
+        let pieces = self.finish();
+        self.problem.take().map_or(Ok(pieces), |problem| Err(Fault::invalid("input", problem)))
     }
 
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
@@ -95,7 +98,7 @@ impl Breaks {
             self.problem.get_or_insert(format!("may pause for {each} s at a time and {total} s in all; {tag} is over"));
         }
         self.total_ms += ms;
-        self.pieces.push(Piece::Pause(ms));
+        self.pieces.push(Piece::Pause((ms as f32 * self.stretch).round() as u32));
     }
 
     fn say(&mut self, text: &str) {
@@ -160,7 +163,7 @@ mod tests {
     /// What a talker gets of a thinker's text, which must be the same for all fragments.
     fn streamed(text: &str) -> String {
         let results = [1, 2, 7, usize::MAX].map(|size| {
-            let (mut breaks, chars) = (Breaks::default(), text.chars().collect::<Vec<_>>());
+            let (mut breaks, chars) = (Breaks::new(None), text.chars().collect::<Vec<_>>());
             let said: String = chars.chunks(size).map(|part| show(breaks.push(&String::from_iter(part)))).collect();
             said + &show(breaks.finish())
         });
@@ -177,7 +180,7 @@ mod tests {
             ("a < break, <breakfast> <b>é</b> <é <brea", "a < break, <breakfast> <b>é</b> <é <brea"),
         ];
         for (text, expected) in cases {
-            assert_eq!([show(Breaks::read(text).unwrap()), streamed(text)], [expected; 2]);
+            assert_eq!([show(Breaks::new(None).read(text).unwrap()), streamed(text)], [expected; 2]);
         }
     }
 
@@ -194,7 +197,7 @@ mod tests {
             (&many, &("[10000]".repeat(30) + "[0]")),
         ];
         for (text, expected) in cases {
-            assert!(Breaks::read(text).is_err(), "{text}");
+            assert!(Breaks::new(None).read(text).is_err(), "{text}");
             assert_eq!(streamed(text), expected);
         }
     }

@@ -1,5 +1,6 @@
 //! Model families. Each has a folder with its architecture and prompt format, and an arm in [`Family`].
 
+mod breaks;
 pub mod chat;
 mod family;
 mod files;

@@ -114,8 +114,6 @@ pub struct Profile {
     /// The units of output in a second of audio, for a stage that makes audio.
     pub units_per_second: Option<f64>,
     pub voices: Vec<String>,
-    /// Whether a talker changes its own pace. The audio of any other is stretched by the materializer.
-    pub sets_speed: bool,
     /// Whether the stage turns sound into words.
     pub transcribes: bool,
 }

@@ -5,9 +5,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Speech {
     pub voice: Option<String>,
-    /// For a talker that can change its own pace.
-    pub speed: Option<f32>,
-    /// The speed that the materializer gives the audio of any other. A listener uses it up so many times as fast.
+    /// The speed that the materializer gives the audio. A listener uses it up so many times as fast.
     pub stretch: Option<f32>,
     pub format: String,
     pub sample_rate: Option<u32>,

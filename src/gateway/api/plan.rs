@@ -150,12 +150,17 @@ impl<'a> Plan<'a> {
     /// Reads how the reply is to be spoken. `format` has the name of the format's field, and its default.
     pub async fn read_speech(&mut self, fields: &mut Fields, format: (&str, &str)) -> Result<AudioFormat, Fault> {
         let name = fields.take::<String>(format.0)?.unwrap_or_else(|| format.1.into());
-        let parsed = name.parse().map_err(|problem| fields.invalid(format.0, problem))?;
+        let parsed: AudioFormat = name.parse().map_err(|problem| fields.invalid(format.0, problem))?;
         let speed = fields.take::<f32>("speed")?;
         if let Some(speed) = speed.filter(|speed| !(0.25..=4.0).contains(speed)) {
             return Err(fields.invalid("speed", format_args!("must be between 0.25 and 4.0, got {speed}")));
         }
-        self.speech = Some(Speech { speed, format: name, ..Speech::default() });
+        let sample_rate = fields.take::<Value>("sample_rate")?.map(|given| {
+            let known = parsed.rates().iter().copied().find(|&rate| given.as_f64() == Some(rate.into()));
+            let problem = || format!("must be one of {:?} for {name}, got {given}", parsed.rates());
+            known.ok_or_else(|| fields.invalid("sample_rate", problem()))
+        });
+        self.speech = Some(Speech { voice: None, stretch: speed, format: name, sample_rate: sample_rate.transpose()? });
         self.read_voice(fields).await.map(|()| parsed)
     }
 

@@ -1,6 +1,6 @@
 //! The decoder: latents come in, and samples leave in chunks that join into exactly the one-shot waveform.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use compute::Placement;
 use plane::{CHUNK_OVERHEAD, Ending, Intake, Need, Payload, Profile, Work};
 use tch::{Device, Kind, Tensor};
@@ -9,10 +9,10 @@ use super::signal::{OPEN_ENDED, Signal};
 use super::vocoder::{CONTEXT, HOP, Vocoder};
 use super::voice::Voice;
 use super::{CHANNELS, FIRST_CHUNK};
+use crate::breaks::Silence;
 use crate::{Model, Output, Spec, Streaming, wire};
 
 const MAX_CHUNK: i64 = 96;
-const MAX_PAUSE_MS: u32 = 1000;
 const WINDOW_SECONDS: u64 = 6;
 
 pub struct Decoder {
@@ -28,13 +28,13 @@ pub struct Decoding {
     /// The frames decoded in the current phrase, and in all.
     decoded: i64,
     total: i64,
-    pause_ms: u32,
+    silence: Silence,
     ending: Option<Ending>,
 }
 
 impl Decoding {
     fn new(rate: u32) -> Self {
-        Self { rate, latents: None, decoded: 0, total: 0, pause_ms: 0, ending: None }
+        Self { rate, latents: None, decoded: 0, total: 0, silence: Silence::new(rate, 0), ending: None }
     }
 
     /// The frames that the next step can decode. Chunks grow as the listener's buffer does.
@@ -43,31 +43,27 @@ impl Decoding {
         let settled = if latents.length == OPEN_ENDED { latents.end() - CONTEXT } else { latents.length };
         (settled - self.decoded).clamp(0, (FIRST_CHUNK + self.total).min(MAX_CHUNK))
     }
-
-    fn pause_samples(&self) -> i64 {
-        i64::from(self.pause_ms) * i64::from(self.rate) / 1000
-    }
 }
 
 impl Work for Decoding {
     fn need(&self) -> Need {
-        match self.next_chunk() {
-            0 if self.ending.is_none() => Need::Input,
-            frames => Need::Credit(CHUNK_OVERHEAD + 4 * (frames * HOP + self.pause_samples()) as u64),
+        match (self.silence.cost(), self.next_chunk()) {
+            (Some(cost), _) => Need::Credit(cost),
+            (None, 0) if self.ending.is_none() => Need::Input,
+            (None, frames) => Need::Credit(CHUNK_OVERHEAD + 4 * (frames * HOP) as u64),
         }
     }
 
     fn feed(&mut self, payload: Payload) -> Result<()> {
         match payload {
             Payload::Frames { frames, pause_ms, closes } => {
-                ensure!(pause_ms <= MAX_PAUSE_MS, "a pause of {pause_ms} ms is over the limit of {MAX_PAUSE_MS}");
                 let rows = wire::receive(&frames, Kind::Float, &[CHANNELS])?;
                 let mut latents = match self.latents.take() {
                     Some(held) => held.map(|held| Tensor::cat(&[held, &rows], 0)),
                     None => Signal::whole(rows),
                 };
                 latents.length = if closes { latents.end() } else { OPEN_ENDED };
-                self.pause_ms = self.pause_ms.max(pause_ms);
+                self.silence = Silence::new(self.rate, pause_ms);
                 self.latents = Some(latents).filter(|latents| latents.length > 0);
             }
             Payload::End(_) if self.latents.is_some() => bail!("the latents ended inside a phrase"),
@@ -87,13 +83,13 @@ impl Decoder {
     }
 
     fn decode(&self, state: &mut Decoding) -> Output {
+        if let Some(silence) = state.silence.next_chunk() {
+            return silence;
+        }
         let frames = state.decoded..state.decoded + state.next_chunk();
         let Some(latents) = state.latents.take() else { return Payload::End(state.ending.unwrap_or_default()) };
-        let mut samples = self.vocoder.forward(&latents.map(|rows| self.placement.activation(rows)), &frames);
-        if state.pause_ms > 0 {
-            samples = samples.constant_pad_nd([state.pause_samples(), 0]);
-        }
-        (state.pause_ms, state.decoded) = (0, 0);
+        let samples = self.vocoder.forward(&latents.map(|rows| self.placement.activation(rows)), &frames);
+        state.decoded = 0;
         state.total += frames.end - frames.start;
         if frames.end < latents.length {
             let start = (frames.end - CONTEXT).max(0);
@@ -108,7 +104,7 @@ impl Model for Decoder {
     type State = Decoding;
 
     fn profile(&self) -> Profile {
-        let largest = CHUNK_OVERHEAD + 4 * ((MAX_CHUNK * HOP) as u64 + u64::from(self.rate * MAX_PAUSE_MS / 1000));
+        let largest = CHUNK_OVERHEAD + 4 * (MAX_CHUNK * HOP) as u64;
         let window = (4 * u64::from(self.rate) * WINDOW_SECONDS).max(2 * largest);
         Profile { window, units_per_second: Some(self.rate.into()), ..Profile::default() }
     }

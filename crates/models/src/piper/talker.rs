@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use compute::{Fused, Noise};
 use plane::{CHUNK_OVERHEAD, Ending, Fault, Finish, Input, Intake, Job, Need, Payload, Profile, Work};
-use tch::Tensor;
+use tch::{Tensor, kind::FLOAT_CPU};
 
 use super::durations::Durations;
 use super::encoder::Encoder;
@@ -13,6 +13,7 @@ use super::text::{Phonemizer, Phrase, Splitter};
 use super::vocoder::{CONTEXT, HOP};
 use super::voice::{Inference, Voice};
 use super::{CHANNELS, FIRST_CHUNK};
+use crate::breaks::{Breaks, Piece};
 use crate::{Model, Output, Spec, Streaming};
 
 /// The flow reads 32 frames on each side of a chunk, so chunks are long once the listener has something to hear.
@@ -29,6 +30,7 @@ pub struct Talker {
 }
 
 pub struct Speaking {
+    breaks: Breaks,
     splitter: Splitter,
     text_ended: bool,
     next: Option<Phrase>,
@@ -89,6 +91,11 @@ impl Talker {
             (None, Some(_)) if state.ending.output_tokens == state.max_frames => {
                 return Ok(vec![Payload::End(Ending { finish: Finish::Length, ..state.ending })]);
             }
+            (None, Some(Phrase { words, pause_ms })) if words.is_empty() => {
+                let (frames, pause_ms) = (Tensor::zeros([0, CHANNELS], FLOAT_CPU), *pause_ms);
+                state.next = state.splitter.next_phrase();
+                return Ok(vec![Payload::Frames { frames, pause_ms, closes: true }]);
+            }
             (None, Some(Phrase { words, pause_ms })) => {
                 let ids = self.voice.ids(&self.phonemizer.phonemes(words)?);
                 let prior = self.prior(&ids, state.scales, &mut state.noise)?;
@@ -121,16 +128,16 @@ impl Speaking {
     fn new(job: Job, voice: Inference) -> Result<Self, Fault> {
         // Piper has no end token, so it always ignores one.
         job.sampling.only("talker", &["temperature", "max_tokens", "ignore_eos"])?;
-        let (temperature, speed) =
-            (job.sampling.temperature.unwrap_or(1.0), job.speech.and_then(|speech| speech.speed).unwrap_or(1.0));
+        let temperature = job.sampling.temperature.unwrap_or(1.0);
         let mut state = Self {
+            breaks: Breaks::new(job.speech.and_then(|speech| speech.stretch)),
             splitter: Splitter::default(),
             text_ended: false,
             next: None,
             current: None,
             scales: Inference {
                 noise_scale: voice.noise_scale * f64::from(temperature),
-                length_scale: voice.length_scale / f64::from(speed),
+                length_scale: voice.length_scale,
                 noise_w: voice.noise_w * f64::from(temperature),
             },
             noise: Noise::new(job.sampling.seed.unwrap_or(0) as u64),
@@ -138,13 +145,23 @@ impl Speaking {
             ending: Ending::default(),
         };
         if let Input::Text(text) = job.input {
-            state.splitter.push(&text);
+            let pieces = state.breaks.read(&text)?;
+            state.read(pieces);
             state.feed(Payload::End(Ending::default())).map_err(Fault::internal)?;
             if state.next.is_none() {
                 return Err(Fault::invalid("input", "has nothing that this voice can say"));
             }
         }
         Ok(state)
+    }
+
+    fn read(&mut self, pieces: Vec<Piece>) {
+        for piece in pieces {
+            match piece {
+                Piece::Text(text) => self.splitter.push(&text),
+                Piece::Pause(ms) => self.splitter.pause(ms),
+            }
+        }
     }
 }
 
@@ -157,13 +174,15 @@ impl Work for Speaking {
     }
 
     fn feed(&mut self, payload: Payload) -> Result<()> {
-        match payload {
-            Payload::Token { text, .. } => self.splitter.push(&text),
-            Payload::End(_) => {
-                self.splitter.finish();
-                self.text_ended = true;
-            }
+        let pieces = match &payload {
+            Payload::Token { text, .. } => self.breaks.push(text),
+            Payload::End(_) => self.breaks.finish(),
             _ => bail!("a Piper talker takes only text"),
+        };
+        self.read(pieces);
+        if payload.is_end() {
+            self.splitter.finish();
+            self.text_ended = true;
         }
         self.next = self.splitter.next_phrase();
         Ok(())
@@ -200,5 +219,24 @@ impl Model for Talker {
 impl Streaming for Talker {
     fn step(&mut self, states: &mut [&mut Speaking]) -> Vec<Result<Vec<Output>>> {
         states.iter_mut().map(|state| self.speak(state)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_break_that_is_split_across_tokens_is_a_pause_between_two_phrases() {
+        let scales = Inference { noise_scale: 1.0, length_scale: 1.0, noise_w: 1.0 };
+        let (mut state, mut phrases) = (Speaking::new(Job::default(), scales).unwrap(), Vec::new());
+        let tokens = ["Go.<", "bre", "ak time='1.", "5s'/", "> Stop <break> now <break time=\"2"];
+        let tokens = tokens.map(|text| Payload::Token { id: 0, text: text.into(), marks: Vec::new() });
+        for input in tokens.into_iter().chain([Payload::End(Ending::default())]) {
+            state.feed(input).unwrap();
+            phrases.extend(state.next.take().into_iter().chain(std::iter::from_fn(|| state.splitter.next_phrase())));
+        }
+        let said: Vec<_> = phrases.iter().map(|phrase| (phrase.pause_ms, phrase.words.as_str())).collect();
+        assert_eq!(said, [(0, "Go."), (1500, ""), (200, "Stop now.")]);
     }
 }

@@ -10,6 +10,7 @@ use tch::{Kind, Tensor};
 use super::codec::Codec;
 use super::config::Codebooks;
 use super::{CODEC, WARM_BATCH};
+use crate::breaks::Silence;
 use crate::{Model, Output, Spec, Streaming, wire};
 
 /// In frames, the largest first. With few sizes, there are few graphs, and requests often share a batch.
@@ -45,12 +46,14 @@ pub struct Decoding {
     past: Option<Tensor>,
     /// Whether the talker has come to a pause, so that frames should not wait for a full chunk.
     flushing: bool,
+    silence: Silence,
     ending: Option<Ending>,
 }
 
 impl Decoding {
     fn new(format: Format) -> Self {
-        Self { format, codes: Vec::new(), decoded: 0, past: None, flushing: false, ending: None }
+        let silence = Silence::new(format.rate, 0);
+        Self { format, codes: Vec::new(), decoded: 0, past: None, flushing: false, silence, ending: None }
     }
 
     /// A chunk is at most half of what went before, so a talker at 1.5 times real time keeps a player fed.
@@ -64,8 +67,8 @@ impl Decoding {
 
 impl Work for Decoding {
     fn need(&self) -> Need {
-        match self.next_chunk() {
-            Some(frames) => Need::Credit(self.format.cost(frames)),
+        match self.silence.cost().or(self.next_chunk().map(|frames| self.format.cost(frames))) {
+            Some(cost) => Need::Credit(cost),
             None if self.ending.is_some() => Need::Credit(0),
             None => Need::Input,
         }
@@ -74,13 +77,13 @@ impl Work for Decoding {
     fn feed(&mut self, payload: Payload) -> Result<()> {
         let codebooks = self.format.codebooks;
         match payload {
-            Payload::Frames { frames, pause_ms: 0, closes } => {
+            Payload::Frames { frames, pause_ms, closes } => {
                 let frames = wire::receive(&frames, Kind::Int64, &[codebooks.count() as i64])?;
                 let codes = Vec::<i64>::try_from(frames.flatten(0, 1))?;
                 let known = codes.chunks(codebooks.count()).all(|frame| codebooks.holds(frame));
                 ensure!(known, "a code lies outside its codebook");
                 self.codes.extend(codes);
-                self.flushing = closes;
+                (self.flushing, self.silence) = (closes, Silence::new(self.format.rate, pause_ms));
             }
             Payload::End(ending) => (self.ending, self.flushing) = (Some(ending), true),
             _ => bail!("a Voxtral decoder takes only codes"),
@@ -171,8 +174,10 @@ impl Streaming for Decoder {
     fn step(&mut self, states: &mut [&mut Decoding]) -> Vec<Result<Vec<Output>>> {
         let (mut outputs, mut batches) = (Vec::new(), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());
         for (index, state) in states.iter_mut().enumerate() {
-            outputs.push(Ok(vec![Payload::End(state.ending.unwrap_or_default())]));
-            if let Some(frames) = state.next_chunk() {
+            let silence = state.silence.next_chunk();
+            let frames = state.next_chunk().filter(|_| silence.is_none());
+            outputs.push(Ok(vec![silence.unwrap_or(Payload::End(state.ending.unwrap_or_default()))]));
+            if let Some(frames) = frames {
                 batches.entry(frames).or_default().extend([(index, &mut **state)]);
             }
         }

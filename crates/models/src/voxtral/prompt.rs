@@ -33,10 +33,12 @@ pub struct Prompter {
     pub frame_rate: f64,
 }
 
-/// Text that is spoken in one sequence.
+/// Text that is spoken in one sequence, or a pause, which has no prompt.
+#[derive(Default)]
 pub struct Part {
     pub prompt: Vec<i64>,
     pub max_frames: usize,
+    pub pause_ms: u32,
 }
 
 impl Prompter {
@@ -94,7 +96,7 @@ impl Prompter {
         let prompt = [vec![start, audio], voice.clone().collect(), vec![next], tokens, vec![repeat, audio]].concat();
         let (room, wanted) = (self.context.saturating_sub(prompt.len()), max_frames.unwrap_or(cap));
         if wanted.min(cap) <= room {
-            return Ok(vec![Part { prompt, max_frames: wanted.min(room) }]);
+            return Ok(vec![Part { prompt, max_frames: wanted.min(room), pause_ms: 0 }]);
         }
         let (first, second) = text::halve(text).context("one character does not fit the context")?;
         let mut parts = self.parts(first.trim(), voice, max_frames)?;

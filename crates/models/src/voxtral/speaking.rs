@@ -14,6 +14,7 @@ use super::config::Codebooks;
 use super::network::END_AUDIO;
 use super::prompt::{Part, Prompter};
 use super::text::take_sentence;
+use crate::breaks::{Breaks, Piece};
 use crate::chat::strategy;
 use crate::{Output, Sequence};
 
@@ -24,8 +25,10 @@ pub struct Speaking {
     prompter: Arc<Prompter>,
     codebooks: Codebooks,
     voice: Range<i64>,
-    /// Streamed text that is no whole sentence yet. None once the text has ended.
+    breaks: Breaks,
+    /// Text that is in no part yet. None once the text has ended.
     pending: Option<String>,
+    has_paused: bool,
     /// The first is being spoken.
     parts: VecDeque<Part>,
     frames: Vec<Vec<i64>>,
@@ -49,15 +52,14 @@ impl Speaking {
     pub fn new(job: Job, prompter: Arc<Prompter>, codebooks: Codebooks) -> Result<Self, Fault> {
         let (sampling, speech) = (job.sampling, job.speech.unwrap_or_default());
         sampling.only("talker", &["temperature", "top_k", "top_p", "max_tokens", "ignore_eos"])?;
-        if let Some(speed) = speech.speed.filter(|&speed| speed != 1.0) {
-            return Err(Fault::invalid("speed", format_args!("must be 1 for this model, got {speed}")));
-        }
         let seed = sampling.seed.unwrap_or(0) as u64;
         let mut generator = Noise::new(seed);
         let mut state = Self {
             voice: prompter.voice(speech.voice.as_deref())?,
             prompter,
             codebooks,
+            breaks: Breaks::new(speech.stretch),
+            has_paused: false,
             pending: (job.input == Input::Upstream).then(String::new),
             parts: VecDeque::new(),
             frames: Vec::new(),
@@ -71,20 +73,39 @@ impl Speaking {
             ending: Ending::default(),
         };
         if let Input::Text(text) = &job.input {
-            state.queue(text).map_err(Fault::internal)?;
+            let pieces = state.breaks.read(text)?;
+            let has_tags = pieces.len() > 1;
+            for piece in pieces {
+                match piece {
+                    Piece::Text(text) => state.queue(if has_tags { text.trim() } else { &text }),
+                    Piece::Pause(ms) => state.pause(ms),
+                }
+                .map_err(Fault::internal)?;
+            }
         }
         state.begin_part();
         Ok(state)
     }
 
     fn queue(&mut self, text: &str) -> Result<()> {
-        self.parts.extend(self.prompter.parts(text, &self.voice, self.max_frames)?);
+        // The model would make something up for the full stop after a tag.
+        if !self.has_paused || text.contains(char::is_alphanumeric) {
+            self.parts.extend(self.prompter.parts(text, &self.voice, self.max_frames)?);
+        }
         Ok(())
     }
 
-    /// Only a step can end a request, so with no part left the sequence is one token, whose draw is dropped.
+    fn pause(&mut self, pause_ms: u32) -> Result<()> {
+        let before = self.pending.as_mut().map(std::mem::take).unwrap_or_default();
+        self.queue(before.trim())?;
+        self.has_paused = true;
+        self.parts.push_back(Part { pause_ms, ..Part::default() });
+        Ok(())
+    }
+
+    /// Only a step can end a request or give a pause, so then the sequence is one token, whose draw is dropped.
     fn prompt(&self) -> &[i64] {
-        self.parts.front().map_or(&[0], |part| &part.prompt)
+        self.parts.front().filter(|part| !part.prompt.is_empty()).map_or(&[0], |part| &part.prompt)
     }
 
     fn begin_part(&mut self) {
@@ -102,19 +123,19 @@ impl Speaking {
 
     /// Takes a step's semantic token and acoustic codes. A part that reaches its cap is cut, and the next one follows.
     pub fn commit(&mut self, mut frame: Vec<i64>) -> Result<Vec<Output>> {
-        let Some(cap) = self.parts.front().map(|part| part.max_frames) else {
+        let Some(&Part { max_frames: cap, pause_ms, .. }) = self.parts.front() else {
             return Ok(vec![Payload::End(self.ending)]);
         };
         let (token, width) = (frame[0], frame.len() as i64);
         let chunk = |codes: &[i64]| Payload::Frames {
             frames: Tensor::from_slice(codes).view([codes.len() as i64 / width, width]),
-            pause_ms: 0,
+            pause_ms,
             closes: codes.is_empty(),
         };
         self.sampler.record(token as u32);
         self.noise = self.generator.normal(&[self.codebooks.acoustic_count]);
         let mut outputs = Vec::new();
-        if token != END_AUDIO {
+        if token != END_AUDIO && cap > 0 {
             frame[0] -= 1;
             ensure!(self.codebooks.holds(&frame), "the model's outputs are not finite");
             outputs.push(chunk(&frame));
@@ -128,6 +149,7 @@ impl Speaking {
         }
         self.parts.pop_front();
         if self.is_spent() || (self.parts.is_empty() && self.pending.is_none()) {
+            outputs.extend((pause_ms > 0).then(|| chunk(&[])));
             outputs.push(Payload::End(self.ending));
         } else {
             outputs.push(chunk(&[]));
@@ -150,15 +172,23 @@ impl Work for Speaking {
     }
 
     fn feed(&mut self, payload: Payload) -> Result<()> {
-        let sentences: Vec<_> = match (payload, &mut self.pending) {
-            (Payload::Token { text, .. }, Some(pending)) => {
-                pending.push_str(&text);
-                std::iter::from_fn(|| take_sentence(pending)).collect()
-            }
-            (Payload::End(_), pending) => pending.take().into_iter().collect(),
+        let pieces = match &payload {
+            Payload::Token { text, .. } => self.breaks.push(text),
+            Payload::End(_) => self.breaks.finish(),
             _ => bail!("a Voxtral talker takes only text"),
         };
-        sentences.iter().try_for_each(|sentence| self.queue(sentence.trim()))?;
+        for piece in pieces {
+            match piece {
+                Piece::Text(text) => self.pending.get_or_insert_default().push_str(&text),
+                Piece::Pause(ms) => self.pause(ms)?,
+            }
+            while let Some(sentence) = self.pending.as_mut().and_then(take_sentence) {
+                self.queue(sentence.trim())?;
+            }
+        }
+        if let Some(rest) = self.pending.take_if(|_| payload.is_end()) {
+            self.queue(rest.trim())?;
+        }
         self.begin_part();
         Ok(())
     }

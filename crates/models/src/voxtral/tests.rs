@@ -101,6 +101,24 @@ fn long_and_streamed_text_is_spoken_whole_and_in_order() {
     assert_eq!(parts(begin(Input::Upstream, None), &[" "]).1, Ending::default());
 }
 
+#[test]
+fn a_break_that_is_split_across_tokens_is_a_pause_between_two_parts() {
+    let talker = tiny(Placement::CPU, Talker::load);
+    let begin = |input| request(&talker, input, "low", Sampling::default());
+    let [one, two] = ["One", "two"].map(|text| begin(Input::Text(text.into())).keys().to_vec());
+    let (mut state, mut steps) = (begin(Input::Upstream), Vec::new());
+    let tokens = ["One <", "bre", "ak time='1.", "5s'/", "> two"];
+    let tokens = tokens.map(|text| Payload::Token { id: 0, text: text.into(), marks: Vec::new() });
+    for input in tokens.into_iter().chain([Payload::End(Ending::default())]) {
+        state.feed(input).unwrap();
+        while state.need() != Need::Input && steps.len() < 3 {
+            let (keys, outputs) = (state.keys().to_vec(), state.commit(vec![END_AUDIO; 7]).unwrap());
+            steps.push((keys, if let Payload::Frames { pause_ms, .. } = outputs[0] { pause_ms } else { 0 }));
+        }
+    }
+    assert_eq!(steps, [(one, 0), (vec![0], 1500), (two, 0)]);
+}
+
 fn check_waveform(placement: Placement) {
     let mut decoder = tiny(placement, Decoder::load);
     let codec =

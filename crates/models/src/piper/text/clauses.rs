@@ -76,6 +76,14 @@ impl Scanner {
         self.cut(self.text.len(), Break::Line);
     }
 
+    /// Ends the clause here, whatever follows.
+    pub fn interrupt(&mut self) {
+        self.append(' ');
+        if !self.text.trim().is_empty() {
+            self.cut(self.text.len(), Break::Clause);
+        }
+    }
+
     fn append(&mut self, c: char) {
         if c == ' ' && self.text.ends_with(' ') {
             return;

@@ -16,7 +16,7 @@ const CONJUNCTIONS: &str = "and or but because which that while when where so if
 /// What the voice says in one breath.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Phrase {
-    /// Speakable words with their punctuation.
+    /// Speakable words with their punctuation. A pause that the text asks for has none.
     pub words: String,
     /// The silence that goes before the words.
     pub pause_ms: u32,
@@ -40,6 +40,14 @@ impl Splitter {
             characters::fold(c, |plain| self.scanner.push(plain));
             self.take_clauses();
         }
+    }
+
+    /// Ends the phrase, and adds a silence to whatever its punctuation gives.
+    pub fn pause(&mut self, pause_ms: u32) {
+        self.scanner.interrupt();
+        self.take_clauses();
+        self.emit(self.unsaid.len(), ',');
+        self.phrases.push_back(Phrase { words: String::new(), pause_ms });
     }
 
     /// Ends the text, which releases the last phrase.
