@@ -69,7 +69,7 @@ def test_each_sound_of_a_conversation_gets_its_own_words(voice, questions, silen
     (first, first_words), (second, second_words) = questions
     spoken = conversation([sound(first), silence], [{"type": "text", "text": "Thanks."}, sound(second)])
     assert outcome(voice, spoken) == outcome(voice, conversation(first_words, f"Thanks.\n{second_words}"))
-    assert outcome(voice, user([silence])["messages"]) == outcome(voice, user("(silence)")["messages"])
+    assert outcome(voice, user([silence])["messages"]) == outcome(voice, user("...")["messages"])
     voice.wait_until_idle()
 
 

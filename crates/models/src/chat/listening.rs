@@ -8,8 +8,8 @@ use plane::{Content, Fault, Heard, Job, Mark, Need, Part, Payload, Turn, Work};
 use super::{ChatFormat, Conversation, turns};
 use crate::{Output, Sequence};
 
-/// A model answers an empty turn with anything at all.
-const NO_WORDS: &str = "(silence)";
+/// It stands for a turn of silence. A small model only echoes a description such as "(silence)".
+const NO_WORDS: &str = "...";
 
 pub struct Dialogue {
     /// Until all the words have come, its keys are only what comes before the next sound.
