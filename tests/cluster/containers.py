@@ -1,6 +1,7 @@
 """Runs the project's own Compose files, on an image that takes its program, libtorch and models from this machine."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import subprocess
@@ -107,6 +108,11 @@ class Project:
 
 def published(container):
     return [binding for bindings in container["NetworkSettings"]["Ports"].values() for binding in bindings or []]
+
+
+def address(container):
+    [network] = container["NetworkSettings"]["Networks"].values()
+    return ipaddress.ip_address(network["IPAddress"])
 
 
 def host(container):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from containers import STAGES, Remote, docker, host, hosts, published
+from containers import STAGES, Remote, address, answers, docker, host, hosts, published
 from harness import SPEECH, samples, slow_client, wait_for
 
 # More than the buffers and windows between the talker and a client hold.
@@ -30,8 +30,7 @@ def undisturbed(gateway):
 @contextlib.contextmanager
 def held_story(cluster):
     """The story's first second, and its open response. Docker's port proxy would buffer the rest, so this avoids it."""
-    [network] = cluster.containers("gateway")[0]["NetworkSettings"]["Networks"].values()
-    with slow_client(Remote(f"{network['IPAddress']}:8000"), SPEECH, STORY) as response:
+    with slow_client(Remote(f"{address(cluster.containers('gateway')[0])}:8000"), SPEECH, STORY) as response:
         yield response.read(44_100), response
 
 
@@ -111,6 +110,19 @@ def test_a_stream_that_loses_a_container_goes_on_to_the_same_audio(cluster, gate
     docker(*(["start"] if blow == "kill" else ["network", "connect", network]), victim)
     wait_for(lambda: victim in hosts(gateway.stages(stage)))
     gateway.wait_until_idle()
+
+
+def test_a_worker_that_comes_back_with_another_address_serves_again(cluster, gateway, alone):
+    cluster.up(materializer=2)
+    network, (first, second) = f"{cluster.name}_default", sorted(cluster.containers("materializer"), key=address)
+    # Docker gives out the lowest free address.
+    docker("kill", host(first))
+    docker("network", "disconnect", network, host(second))
+    wait_for(lambda: not gateway.stages("materializer"))
+    docker("network", "connect", network, host(second))
+    wait_for(lambda: [each["RestartCount"] for each in cluster.containers("materializer")] == [1])
+    wait_for(lambda: answers(gateway, "/ready"))
+    assert gateway.speak(alone[0], seed=1) == alone[1]
 
 
 def test_two_gateways_share_the_workers_and_one_outlives_the_other(cluster, alone):
