@@ -22,6 +22,9 @@ pub struct Config {
     pub stall_seconds: NonZeroU32,
     pub failover_seconds: u32,
     pub keep_traces: u32,
+    /// The WebSockets that may be open at once, and how long one may do nothing.
+    pub max_sockets: NonZeroU32,
+    pub socket_idle_seconds: NonZeroU32,
     /// The hosts from which a request may have media fetched, each `HOST` or `HOST:PORT`.
     pub media_hosts: Vec<String>,
     /// How long a finished video job is kept, and the most bytes that all their files may take.
@@ -59,6 +62,8 @@ impl Default for Config {
             stall_seconds: const { NonZeroU32::new(120).unwrap() },
             failover_seconds: 4,
             keep_traces: 1024,
+            max_sockets: const { NonZeroU32::new(256).unwrap() },
+            socket_idle_seconds: const { NonZeroU32::new(600).unwrap() },
             media_hosts: Vec::new(),
             video_keep_seconds: const { NonZeroU32::new(3600).unwrap() },
             video_keep_bytes: const { NonZeroU64::new(4 << 30).unwrap() },
