@@ -9,33 +9,45 @@ mkdir -p "$cache" .cargo
 exec 9>"$cache/setup.lock"
 flock 9
 
+# Shows a command's output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || { printf '%s\nFailed: %s\n' "$output" "$*" >&2; exit 1; }
+}
+
+command -v cargo >/dev/null || { echo "Install Rust 1.95 or later first, with rustup." >&2; exit 1; }
 missing=()
 command -v c++ >/dev/null || missing+=(g++)
 for program in make cmake ffmpeg; do
   command -v $program >/dev/null || missing+=("$program")
 done
 python3 -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3-venv)
+if [ "${1:-}" = python ]; then
+  command -v chromium >/dev/null || missing+=(chromium)
+fi
 if ((${#missing[@]})); then
   command -v apt-get >/dev/null || { echo "Install these first: ${missing[*]}" >&2; exit 1; }
   sudo=$([ "$(id -u)" = 0 ] || echo sudo)
-  $sudo apt-get update && $sudo apt-get install -y --no-install-recommends "${missing[@]}"
+  echo "Installing ${missing[*]}"
+  quietly $sudo apt-get update
+  quietly $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 fi
 
 if [ ! -x "$cache/python/bin/pip" ]; then
-  python3 -m venv "$cache/python"
+  quietly python3 -m venv "$cache/python"
 fi
 
 # libtorch is the torch wheel's. The CUDA headers of nvidia-cuda-crt are for our shim.
 if [ ! -d "$torch" ]; then
   echo "Fetching libtorch into $torch (about 3 GB, once)"
   rm -rf "$torch.partial"
-  "$cache/python/bin/pip" install --no-compile --target "$torch.partial" torch==2.11.0 'nvidia-cuda-crt==13.0.*'
+  quietly "$cache/python/bin/pip" install --no-compile --target "$torch.partial" torch==2.11.0 'nvidia-cuda-crt==13.0.*'
   mv "$torch.partial" "$torch"
 fi
 
 if [ "${1:-}" = python ] && ! cmp -s tests/requirements.txt "$cache/python/requirements.txt"; then
   echo "$torch" >"$("$cache/python/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
-  "$cache/python/bin/pip" install --quiet --requirement tests/requirements.txt
+  quietly "$cache/python/bin/pip" install --requirement tests/requirements.txt
   cp tests/requirements.txt "$cache/python/requirements.txt"
 fi
 ln -sfn "$cache/python" .venv
