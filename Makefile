@@ -1,12 +1,16 @@
 PROMPT ?= In two sentences, why is the sky blue?
 
-.PHONY: setup build run test test-cluster test-gpu lint bench
+.PHONY: setup build wheel run test test-cluster test-install test-gpu lint bench
 
 setup:
 	@scripts/setup.sh
 
 build: setup
 	cargo build --release --locked
+
+wheel:
+	@scripts/setup.sh python
+	.venv/bin/maturin build --out dist
 
 run: build
 	target/release/omnistage run "$$PROMPT" -o reply.wav
@@ -21,6 +25,9 @@ test-cluster: build
 	@scripts/setup-cluster.sh
 	.venv/bin/pytest tests/cluster
 
+test-install:
+	scripts/test-install.sh
+
 test-gpu: setup
 	cargo test --release --locked -- --ignored
 
@@ -28,6 +35,7 @@ lint:
 	@scripts/setup.sh python
 	cargo fmt --check
 	cargo clippy --release --locked --all-targets -- -D warnings
+	cd packaging && cargo fmt --check && OMNISTAGE_PREBUILT=/bin/true cargo clippy --locked -- -D warnings
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
