@@ -6,23 +6,20 @@ Each round runs the peer and then omnistage on the same inputs, since a shared m
 import argparse
 import contextlib
 import itertools
-import json
 import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import llama_peer
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
+from serving import PROGRAM, Server, serve
 from transformers import AutoTokenizer
 
-PROGRAM = Path(__file__).parent.parent / "target/release/omnistage"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 DECODE_STEPS = 48
 TOPICS = ["bridges", "honey", "tides", "clocks", "glass", "deserts", "violins", "glaciers"]
@@ -46,20 +43,12 @@ Round = dict[str, tuple[float, float]]
 
 
 class Comparison:
-    def __init__(self, url: str) -> None:
-        self.url, self.tokenizer = url, AutoTokenizer.from_pretrained(llama_peer.MODEL)
+    def __init__(self, server: Server) -> None:
+        self.server, self.tokenizer = server, AutoTokenizer.from_pretrained(llama_peer.MODEL)
         model = llama_peer.load_model()
         self.llama = {clients: llama_peer.Context(model, clients) for clients in (1, 8)}
         self.piper = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", VOICE + end) for end in ("", ".json")))
         list(self.piper.synthesize(SENTENCES[0]))
-
-    def bench(self, workload: str, prompts: list[str], clients: int = 1, max_tokens: int = 64) -> Any:
-        with tempfile.NamedTemporaryFile("w") as file:
-            print(*prompts, sep="\n", file=file, flush=True)
-            options = {"url": self.url, "workload": workload, "prompts": file.name, "clients": clients}
-            options |= {"requests": len(prompts), "max-tokens": max_tokens}
-            flags = [f"--{name}={value}" for name, value in options.items()]
-            return json.loads(subprocess.check_output([str(PROGRAM), "bench", "--json", *flags]))[0]
 
     def prompt(self, text: str) -> list[int]:
         messages = [{"role": "user", "content": text}]
@@ -69,9 +58,9 @@ class Comparison:
         """After a prompt of 129 tokens, which both sides have prefilled before the clock starts."""
         prompts = [f"Write about {topic}." for topic in TOPICS[:clients]]
         prompts = [prompt + " Go" * (129 - len(self.prompt(prompt))) for prompt in prompts]
-        self.bench("text", prompts, clients, 1)
+        self.server.bench("text", prompts, clients, 1)
         theirs = self.llama[clients].tokens_per_second(self.prompt(prompts[0]), DECODE_STEPS)
-        ours = self.bench("text", prompts, clients, DECODE_STEPS + 1)["decode_tokens_per_second"]["p50"]
+        ours = self.server.bench("text", prompts, clients, DECODE_STEPS + 1)["decode_tokens_per_second"]["p50"]
         return {f"Decode, {clients} at once, tokens/s": (theirs, ours * clients)}
 
     def speech(self) -> Round:
@@ -81,7 +70,7 @@ class Comparison:
             (chunk,) = self.piper.synthesize(sentence)
             first.append(time.perf_counter() - start)
             seconds += len(chunk.audio_float_array) / chunk.sample_rate
-        ours = self.bench("speech", sentences)
+        ours = self.server.bench("speech", sentences)
         return {
             "First audio of a 20-word sentence, ms": (statistics.median(first) * 1e3, ours["first_audio_ms"]["p50"]),
             "Speech, seconds of audio a second": (seconds / sum(first), ours["audio_seconds_per_second"]),
@@ -101,7 +90,7 @@ class Comparison:
             start = time.perf_counter()
             next(iter(self.piper.synthesize(self.first_sentence(question))))
             first.append(time.perf_counter() - start)
-        ours = self.bench("voice", questions)["first_audio_ms"]["p50"]
+        ours = self.server.bench("voice", questions)["first_audio_ms"]["p50"]
         return {"First audio of a spoken chat reply, ms": (statistics.median(first) * 1e3, ours)}
 
 
@@ -122,19 +111,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, len(TOPICS) + 1))
     rounds = parser.parse_args().rounds
     results = defaultdict(list)
-    with subprocess.Popen([PROGRAM, "serve", "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            log = "".join(itertools.takewhile(lambda line: "ready in" not in line, server.stderr or []))
-            compare = Comparison(re.findall(r"listening on (\S+)", log)[0])
-            for topic in TOPICS[:rounds]:
-                measures = compare.decode(1) | compare.decode(8) | compare.speech() | compare.spoken_reply(topic)
-                # The peers' transports now and then hang, which should not cost the other rows.
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    measures |= hops()
-                for name, pair in measures.items():
-                    results[name].append(pair)
-        finally:
-            server.terminate()
+    with serve() as server:
+        compare = Comparison(server)
+        for topic in TOPICS[:rounds]:
+            measures = compare.decode(1) | compare.decode(8) | compare.speech() | compare.spoken_reply(topic)
+            # The peers' transports now and then hang, which should not cost the other rows.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                measures |= hops()
+            for name, pair in measures.items():
+                results[name].append(pair)
     print("| Measure | Peer | omnistage | Times better | Range over rounds |\n|---|---|---|---|---|")
     for name, pairs in results.items():
         gains = [theirs / ours if name.endswith(("ms", "µs")) else ours / theirs for theirs, ours in pairs]

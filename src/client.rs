@@ -54,7 +54,7 @@ pub fn status(server: &Server) -> Result<()> {
     let replicas = stages["data"].as_array().context("the server's answer lists no stages")?;
     let rows = replicas.iter().map(|row| columns.map(|name| cell(row, name)));
     print_table(&[columns.map(str::to_uppercase)].into_iter().chain(rows).collect::<Vec<_>>());
-    println!("\nbottleneck: {}", stages["bottleneck"].as_str().unwrap_or("none, as no stage is working"));
+    println!("\nbottleneck: {}", stages["bottleneck"].as_str().unwrap_or("none, as every stage is nearly idle"));
     server.ask(client.get(server.at("/ready"))).map(drop).context("not ready")
 }
 

@@ -58,7 +58,7 @@ pub fn run(cli::Run { prompt, output, fields, model, pipeline }: cli::Run) -> Re
         .map(|path| draft_for(path).with_context(|| format!("cannot write {}", path.display())))
         .transpose()?;
 
-    deployment::with_workers(Pipeline::load(model.as_deref(), &pipeline)?, async |gateway| {
+    deployment::with_workers(Pipeline::load(model.as_deref(), &pipeline)?.without_listeners(), async |gateway| {
         let mut signals = StopSignals::listen()?;
         let (text, mut file) = tokio::select! {
             answer = answer(&gateway, &prompt, &wanted) => answer?,

@@ -105,3 +105,24 @@ def test_a_conversation_returns_to_the_replica_that_has_its_prefix():
             homes |= {event["args"]["replicas"][0] for event in trace if event["name"] == "admitted"}
             request["messages"] += [{"role": "assistant", "content": "A pear."}, {"role": "user", "content": "More."}]
         assert len(homes) == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": "pcm"},
+        {"response_format": "wav", "sample_rate": 8000},
+        {"response_format": "flac"},
+        {"speed": 1.5},
+    ],
+)
+def test_a_long_reply_resumes_to_the_same_bytes_in_any_format(server, fields):
+    body = STORY | {"input": 'On we go. <break time="2s"/> The road winds on through fields of barley. ' * 14} | fields
+    whole = server.fetch(SPEECH, body)
+    assert scale(server, "decoder=2").returncode == 0
+    with slow_client(server, SPEECH, body) as response:
+        start = response.read(len(whole) // 5)
+        os.kill(holder(server, "decoder"), signal.SIGKILL)
+        assert start + response.read() == whole
+    assert "resumed at" in run("trace", "--url", server.url).stdout
+    assert scale(server, "decoder=1").returncode == 0

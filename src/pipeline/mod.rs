@@ -94,6 +94,15 @@ impl Pipeline {
         self.stages.iter().filter(|stage| stage.actor == Actor::Encoder && !feeds_diffusion(&self.config, &stage.name))
     }
 
+    /// For a typed prompt, which needs none of their models.
+    pub fn without_listeners(mut self) -> Self {
+        let names: Vec<_> = self.listeners().map(|stage| stage.name.clone()).collect();
+        self.stages.retain(|stage| !names.contains(&stage.name));
+        self.config.stages.retain(|name, _| !names.contains(name));
+        self.config.edges.retain(|(from, _)| !names.contains(from));
+        self
+    }
+
     /// Where a stage is to run. No device is looked for yet.
     pub fn placement(&self, Stage { settings, .. }: &Stage) -> Placement {
         let device = settings.device.unwrap_or(self.config.device).0;

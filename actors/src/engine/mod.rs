@@ -45,12 +45,28 @@ impl<M: Autoregressive> Engine<M> {
                 Err(error) if batch.len() == 1 => return vec![(ids[0], Err(error))],
                 Err(_) => return batch.chunks(1).flat_map(|alone| self.run(desk, alone)).collect(),
             };
+        let mut journal = Vec::new();
         let commit = |((id, span), state): (&(RequestId, Span), &mut M::State)| {
             self.scheduler.advance(*id, state.keys(), span.positions.end);
-            let draw = || self.model.commit(state, drawn.next().context("the model drew too little")?);
+            let draw = || {
+                let drawn = drawn.next().context("the model drew too little")?;
+                journal.extend(M::to_codes(&drawn).map(|codes| (*id, codes)));
+                self.model.commit(state, drawn)
+            };
             (*id, if span.completes { guarded(draw) } else { Ok(Vec::new()) })
         };
-        batch.iter().zip(states).map(commit).collect()
+        let outcomes = batch.iter().zip(states).map(commit).collect();
+        journal.into_iter().for_each(|(id, codes)| desk.journal(id, codes));
+        outcomes
+    }
+
+    /// Commits a draw of an earlier attempt for each request that has one left. Their rows are prefilled afterwards.
+    fn replay(&self, desk: &mut Desk<M::State>, ready: &[RequestId]) -> Outcomes {
+        let replay = |&id: &RequestId| {
+            let (drawn, state) = (M::from_codes(desk.recall(id)?)?, desk.works(&[id]).pop()?);
+            Some((id, guarded(|| self.model.commit(state, drawn))))
+        };
+        ready.iter().filter_map(replay).collect()
     }
 }
 
@@ -58,6 +74,10 @@ impl<M: Autoregressive> Runner for Engine<M> {
     type State = M::State;
 
     fn step(&mut self, desk: &mut Desk<M::State>, ready: &[RequestId]) -> Outcomes {
+        let replayed = self.replay(desk, ready);
+        if !replayed.is_empty() {
+            return replayed;
+        }
         self.scheduler.retain(|id| desk.contains(id));
         self.turns.retain(|&id, _| desk.contains(id));
         let states = desk.works(ready);

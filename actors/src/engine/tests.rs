@@ -95,12 +95,21 @@ impl Autoregressive for Hasher {
             .chain(end)
             .collect())
     }
+
+    fn to_codes(&drawn: &u64) -> Option<plane::Codes> {
+        Some(vec![drawn as i64])
+    }
+
+    fn from_codes(codes: plane::Codes) -> Option<u64> {
+        Some(codes[0] as u64)
+    }
 }
 
 struct Bench {
     engine: Engine<Hasher>,
     desk: Desk<Counting>,
     replies: BTreeMap<u64, Vec<u64>>,
+    journal: Vec<u64>,
     failed: Vec<u64>,
 }
 
@@ -108,7 +117,7 @@ impl Bench {
     fn new(blocks: usize, prefill_chunk: usize) -> Self {
         let engine =
             Engine::new(Hasher { cache: vec![0; blocks * BLOCK], steps: Vec::new() }, "thinker", prefill_chunk);
-        Self { engine, desk: Desk::new(None), replies: BTreeMap::new(), failed: Vec::new() }
+        Self { engine, desk: Desk::new(None), replies: BTreeMap::new(), journal: Vec::new(), failed: Vec::new() }
     }
 
     fn order(&mut self, number: u64, order: Order<Counting>) {
@@ -130,6 +139,7 @@ impl Bench {
                 Report::Output(id, plane::Chunk { payload: Payload::Token { id: token, .. }, .. }) => {
                     self.replies.entry(id.number).or_default().push(token.into());
                 }
+                Report::Drew(_, codes) => self.journal.push(codes[0] as u64),
                 Report::Failed(id, _) => self.failed.push(id.number),
                 _ => {}
             }
@@ -186,6 +196,17 @@ fn a_long_prompt_is_prefilled_in_chunks_beside_decoding() {
     bench.open(1, &[5; 70], 1);
     bench.finish();
     assert_eq!(bench.rows(), [vec![2], vec![1, 32], vec![1, 32], vec![1, 6]]);
+}
+
+#[test]
+fn journalled_draws_are_given_again_and_prefilled_whatever_the_model_would_now_draw() {
+    let mut bench = Bench::new(20, 100);
+    bench.open(0, &[1, 2], 5);
+    bench.order(0, Order::Recall(vec![vec![7], vec![8], vec![9]]));
+    bench.finish();
+    assert_eq!(bench.journal, expected(&[1, 2, 7, 8, 9], 2));
+    assert_eq!(bench.replies[&0], [vec![7, 8, 9], bench.journal.clone()].concat());
+    assert_eq!(bench.rows(), [[5], [1]]);
 }
 
 #[test]

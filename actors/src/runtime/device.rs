@@ -173,6 +173,7 @@ fn arrive(report: Report<Outgoing>) -> Report {
             Err(error) => Report::Failed(id, Fault::internal(error)),
         },
         Report::Consumed(id, from, at) => Report::Consumed(id, from, at),
+        Report::Drew(id, codes) => Report::Drew(id, codes),
         Report::Failed(id, fault) => Report::Failed(id, fault),
         Report::Waiting(count) => Report::Waiting(count),
     }

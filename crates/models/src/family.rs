@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{Fetch, read_json};
 use crate::qwen3_omni;
 use crate::rife::{self, Rife};
+use crate::stand_in::StandIn;
 use crate::{Host, llama, piper, voxtral, wan, whisper};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,6 +85,7 @@ pub enum Family {
     Wan,
     Rife,
     Whisper,
+    StandIn,
 }
 
 impl Family {
@@ -115,6 +117,7 @@ impl Family {
             "llama" | "qwen2" | "qwen3" => llama::gather(source, entry, random_weights).map(|()| Self::Llama)?,
             "qwen3_omni_moe" => qwen3_omni::gather(source, entry, random_weights).map(|()| Self::Qwen3Omni)?,
             "whisper" => whisper::gather(source, entry, random_weights).map(|()| Self::Whisper)?,
+            "stand_in" => Self::StandIn,
             other => bail!(
                 "{} has the `model_type` {other:?}; llama, qwen2, qwen3, qwen3_omni_moe and whisper are supported",
                 config.display()
@@ -128,7 +131,7 @@ impl Family {
         match self {
             Self::Llama | Self::Whisper => include_str!("../../../configs/voice.toml"),
             Self::Qwen3Omni => include_str!("../../../configs/qwen3-omni.toml"),
-            Self::Piper => include_str!("../../../configs/speech.toml"),
+            Self::Piper | Self::StandIn => include_str!("../../../configs/speech.toml"),
             Self::Voxtral => voxtral::PIPELINE,
             Self::Wan | Self::Rife => include_str!("../../../configs/wan.toml"),
         }
@@ -138,7 +141,7 @@ impl Family {
         match self {
             Self::Llama => &[Actor::Thinker],
             Self::Qwen3Omni => &[Actor::Encoder, Actor::Thinker, Actor::Talker, Actor::Decoder],
-            Self::Piper | Self::Voxtral => &[Actor::Talker, Actor::Decoder],
+            Self::Piper | Self::Voxtral | Self::StandIn => &[Actor::Talker, Actor::Decoder],
             Self::Wan => &[Actor::Encoder, Actor::Diffusion, Actor::Decoder],
             Self::Rife => &[Actor::Materializer],
             Self::Whisper => &[Actor::Encoder],
@@ -166,6 +169,7 @@ impl Family {
         match (self, actor) {
             (Self::Qwen3Omni, Actor::Talker) => return host.autoregressive(qwen3_omni::Talker::load(spec, options)?),
             (Self::Wan, Actor::Diffusion) => return host.diffusion(wan::DiffusionStage::load(spec, options)?),
+            (Self::StandIn, Actor::Talker | Actor::Decoder) => return host.streaming(StandIn::new(actor, options)?),
             // Its options are its host's.
             (Self::Wan, Actor::Decoder) => return host.video_decoder(wan::DecoderStage::load(spec)?),
             _ => {}

@@ -10,6 +10,7 @@ mod model;
 pub mod piper;
 pub mod qwen3_omni;
 pub mod rife;
+mod stand_in;
 pub mod video;
 pub mod voxtral;
 pub mod wan;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use compute::Span;
-use plane::{ClipProfile, Intake, Payload, Profile, RawTensor, Size, Work};
+use plane::{ClipProfile, Codes, Intake, Payload, Profile, RawTensor, Size, Work};
 use tch::Tensor;
 
 use crate::video::Unprepared;
@@ -57,6 +57,16 @@ pub trait Autoregressive: Model<State: Sequence> {
 
     /// Feeds a draw back as the sequence's next row, or ends the sequence.
     fn commit(&self, state: &mut Self::State, drawn: Self::Drawn) -> Result<Vec<Output>>;
+
+    /// A talker's draw, to and from its form in the journal. After a failover the engine commits the draws again, in
+    /// place of running the model. A thinker has no use for this: its tokens come back in its job.
+    fn to_codes(_: &Self::Drawn) -> Option<Codes> {
+        None
+    }
+
+    fn from_codes(_: Codes) -> Option<Self::Drawn> {
+        None
+    }
 }
 
 /// Where a request stands in its denoising.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::message::LegIndex;
-use crate::{Chunk, Fault, Making, Measured, Micros, Payload, RawTensor, RequestId, micros};
+use crate::{Chunk, Codes, Fault, Making, Measured, Micros, Payload, RawTensor, RequestId, micros};
 
 /// A stream with less audio buffered than this is about to starve.
 const LOW_BUFFER: Duration = Duration::from_millis(400);
@@ -35,6 +35,8 @@ pub enum Order<W> {
     Open(W),
     /// How many times faster than it is made its audio will be played.
     Pace(f32),
+    /// What an earlier attempt drew.
+    Recall(Vec<Codes>),
     Input(LegIndex, Payload),
     /// The total cost that the request's outputs may reach.
     Limit(u64),
@@ -46,6 +48,7 @@ pub enum Report<T = RawTensor> {
     Output(RequestId, Chunk<T>),
     /// The oldest input from this leg was taken, at this time.
     Consumed(RequestId, LegIndex, Micros),
+    Drew(RequestId, Codes),
     Failed(RequestId, Fault),
     /// How many requests wait for room in the model.
     Waiting(u32),
@@ -85,6 +88,7 @@ impl<W> Orders<W> {
 struct Seat<W> {
     work: W,
     inbox: VecDeque<(LegIndex, Payload)>,
+    recalled: VecDeque<Codes>,
     /// None until the whole route is reserved.
     limit: Option<u64>,
     spent: u64,
@@ -127,10 +131,11 @@ impl<W: Work, T: Measured> Desk<W, T> {
         for (id, order) in orders.0 {
             match (order, self.seats.get_mut(&id)) {
                 (Order::Open(work), _) => {
-                    let (inbox, limit, spent, seq, offset, gaps, stalled_since, making) = Default::default();
+                    let (inbox, recalled, limit, spent, seq, offset, gaps, stalled_since, making) = Default::default();
                     let seat = Seat {
                         work,
                         inbox,
+                        recalled,
                         limit,
                         spent,
                         seq,
@@ -145,6 +150,7 @@ impl<W: Work, T: Measured> Desk<W, T> {
                 }
                 (Order::Input(from, payload), Some(seat)) => seat.inbox.push_back((from, payload)),
                 (Order::Pace(pace), Some(seat)) => seat.pace = pace.max(0.01).into(),
+                (Order::Recall(codes), Some(seat)) => seat.recalled = codes.into(),
                 (Order::Limit(limit), Some(seat)) => seat.limit = Some(limit),
                 (Order::Close, _) => drop(self.seats.remove(&id)),
                 (_, None) => {}
@@ -190,6 +196,15 @@ impl<W: Work, T: Measured> Desk<W, T> {
     pub fn works(&mut self, ids: &[RequestId]) -> Vec<&mut W> {
         let mut seats: BTreeMap<_, _> = self.seats.iter_mut().collect();
         ids.iter().filter_map(|id| Some(&mut seats.remove(id)?.work)).collect()
+    }
+
+    /// The request's next draw, while an earlier attempt has made it already.
+    pub fn recall(&mut self, id: RequestId) -> Option<Codes> {
+        self.seats.get_mut(&id)?.recalled.pop_front()
+    }
+
+    pub fn journal(&mut self, id: RequestId, codes: Codes) {
+        self.reports.push(Report::Drew(id, codes));
     }
 
     /// Counts a step that the request took part in toward its next chunk.

@@ -246,14 +246,15 @@ impl Dispatcher {
     fn answer(&mut self, link: LinkId, id: RequestId, body: Body) {
         let ticket = id.number;
         let Some(session) = self.sessions.get_mut(&ticket).filter(|session| session.id == id) else { return };
-        match (body, session.bookings.iter_mut().find(|booking| booking.link == link)) {
-            (Body::Granted, Some(booking)) if !booking.granted => {
+        match (body, session.bookings.iter_mut().enumerate().find(|(_, booking)| booking.link == link)) {
+            (Body::Drew(codes), Some((leg, _))) => session.legs[leg].job.codes.push(codes),
+            (Body::Granted, Some((_, booking))) if !booking.granted => {
                 booking.granted = true;
                 if session.is_running() {
                     self.start(ticket);
                 }
             }
-            (Body::Done, Some(booking)) if booking.granted && !booking.done => {
+            (Body::Done, Some((_, booking))) if booking.granted && !booking.done => {
                 booking.done = true;
                 self.replicas.entry(link).and_modify(|replica| replica.held -= 1);
             }

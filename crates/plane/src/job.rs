@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Clip, Fault, Media, RawTensor, Snapshot, Speech, Tools, Transcription, Turn};
 
+/// What a talker draws in one step.
+pub type Codes = Vec<i64>;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub input: Input,
@@ -15,6 +18,8 @@ pub struct Job {
     pub transcription: Option<Transcription>,
     /// The tokens that an earlier attempt produced. The stage gives them again, and goes on from there.
     pub journal: Vec<u32>,
+    /// The same for a talker. On CUDA the seed alone would not do: rounding depends on the batch, and changes draws.
+    pub codes: Vec<Codes>,
     /// The latest that an earlier attempt sent. The stage goes on from its step.
     pub snapshot: Option<Snapshot>,
 }

@@ -35,7 +35,7 @@ pub use conversation::*;
 pub use desk::{Desk, Need, Order, Orders, Report, Work};
 pub use dispatcher::{Dispatcher, Policy, Ticket};
 pub use fault::{Fault, FaultKind};
-pub use job::{Input, Job, Sampling};
+pub use job::{Codes, Input, Job, Sampling};
 pub use links::{Effect, LinkEvent, LinkId, Links, Node, PEER_TIMEOUT, TICK};
 pub use message::{Hello, Load, Message, Profile, RequestId, Trace, Vitals};
 pub use network::Network;

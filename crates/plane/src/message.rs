@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Chunk, ClipProfile, Fault, Input, Job, RawTensor, Span};
+use crate::{Chunk, ClipProfile, Codes, Fault, Input, Job, RawTensor, Span};
 
 /// One attempt at a client's request. A resumed request is a new attempt, so late messages of the old one miss it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,6 +53,8 @@ pub enum Body {
     /// Every consumer has all that it needs from this stage.
     Done,
     Failed(Fault),
+    /// For the journal.
+    Drew(Codes),
     /// Of the chunks that this stage has taken.
     Spans(Vec<Span>),
     // From a producer to a consumer, and back.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::inlet::Inlet;
 use crate::message::Body;
-use crate::{Chunk, ClipFile, Fault, Job, LinkId, Links, Message, Payload, RequestId, Span, Trace, micros};
+use crate::{Chunk, ClipFile, Fault, Job, LinkId, Links, Message, Payload, RequestId, Span, Speech, Trace, micros};
 
 /// One stage's part in a request.
 #[derive(Clone, Debug)]
@@ -26,7 +26,7 @@ impl Leg {
     fn is_brittle(&self) -> bool {
         match (&self.job.clip, &self.job.speech) {
             (Some(clip), _) => !matches!(clip.file, ClipFile::Npy | ClipFile::NpyF32),
-            (None, speech) => speech.as_ref().is_some_and(|speech| ["flac", "opus", "aac"].contains(&&*speech.format)),
+            (None, speech) => speech.as_ref().is_some_and(Speech::is_brittle),
         }
     }
 }
@@ -153,6 +153,12 @@ impl Session {
                 if bytes.data.is_empty() {
                     return Ok(());
                 }
+                if self.legs[leg].job.clip.is_none() {
+                    self.legs
+                        .iter_mut()
+                        .filter_map(|leg| leg.job.speech.as_mut())
+                        .for_each(|speech| speech.delivered = end);
+                }
                 Payload::Bytes(bytes.data.into())
             }
             _ => bail!("a client takes only text and encoded files"),
@@ -175,7 +181,6 @@ mod tests {
     use bytes::Bytes;
 
     use super::*;
-    use crate::Speech;
     use crate::message::Source;
 
     /// What the client gets of attempts that each send these pieces.

@@ -168,6 +168,11 @@ impl<W> Station<W> {
                     }
                 }
             }
+            Report::Drew(id, codes) => {
+                if let Some(&Visit { gateway, trace, .. }) = self.visits.get(&id) {
+                    self.links.tell(gateway, Message::Request { id, trace, body: Body::Drew(codes) });
+                }
+            }
             Report::Failed(id, fault) => self.fail(id, fault),
             Report::Waiting(count) => self.waiting_in_model = count,
         }
@@ -201,8 +206,17 @@ impl<W> Station<W> {
         }
     }
 
-    fn reserve(&mut self, gateway: LinkId, id: RequestId, trace: Trace, job: Job, inputs: Vec<Source>, resumed: bool) {
+    fn reserve(
+        &mut self,
+        gateway: LinkId,
+        id: RequestId,
+        trace: Trace,
+        mut job: Job,
+        inputs: Vec<Source>,
+        resumed: bool,
+    ) {
         let (load, pace) = (self.load(), job.speech.as_ref().and_then(|speech| speech.stretch));
+        let codes = std::mem::take(&mut job.codes);
         let work = if load.draining {
             Err(Fault::unavailable(&self.hello.stage, "is shutting down"))
         } else if load.running + load.waiting >= self.hello.limit(resumed) {
@@ -216,6 +230,7 @@ impl<W> Station<W> {
                 self.visits.insert(id, Visit { gateway, trace, phase: Phase::Reserved, inlets, outlets, spans });
                 self.orders.push(id, Order::Open(work));
                 pace.into_iter().for_each(|pace| self.orders.push(id, Order::Pace(pace)));
+                self.orders.push(id, Order::Recall(codes));
                 Body::Granted
             }
             Err(fault) => Body::Failed(fault),

@@ -54,7 +54,7 @@ fn bottleneck<'a>(pipeline: &'a Pipeline, replicas: &[Replica]) -> Option<&'a st
         (stage.name.as_str(), own.iter().map(|replica| replica.vitals.busy).sum::<f64>() / own.len().max(1) as f64)
     };
     let busiest = pipeline.stages.iter().map(mean_busy).max_by(|(_, one), (_, other)| one.total_cmp(other));
-    busiest.filter(|&(_, busy)| busy > 0.0).map(|(stage, _)| stage)
+    busiest.filter(|&(_, busy)| busy >= 0.1).map(|(stage, _)| stage)
 }
 
 pub async fn stages(gateway: Data<Gateway>) -> Json<Value> {

@@ -160,7 +160,13 @@ impl<'a> Plan<'a> {
             let problem = || format!("must be one of {:?} for {name}, got {given}", parsed.rates());
             known.ok_or_else(|| fields.invalid("sample_rate", problem()))
         });
-        self.speech = Some(Speech { voice: None, stretch: speed, format: name, sample_rate: sample_rate.transpose()? });
+        self.speech = Some(Speech {
+            voice: None,
+            stretch: speed,
+            format: name,
+            sample_rate: sample_rate.transpose()?,
+            delivered: 0,
+        });
         self.read_voice(fields).await.map(|()| parsed)
     }
 

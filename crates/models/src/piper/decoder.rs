@@ -29,12 +29,14 @@ pub struct Decoding {
     decoded: i64,
     total: i64,
     silence: Silence,
+    /// How many more samples the client has from an earlier attempt.
+    past: u64,
     ending: Option<Ending>,
 }
 
 impl Decoding {
     fn new(rate: u32) -> Self {
-        Self { rate, latents: None, decoded: 0, total: 0, silence: Silence::new(rate, 0), ending: None }
+        Self { rate, latents: None, decoded: 0, total: 0, silence: Silence::new(rate, 0), past: 0, ending: None }
     }
 
     /// The frames that the next step can decode. Chunks grow as the listener's buffer does.
@@ -88,7 +90,10 @@ impl Decoder {
         }
         let frames = state.decoded..state.decoded + state.next_chunk();
         let Some(latents) = state.latents.take() else { return Payload::End(state.ending.unwrap_or_default()) };
-        let samples = self.vocoder.forward(&latents.map(|rows| self.placement.activation(rows)), &frames);
+        let samples = match (frames.end - frames.start) * HOP {
+            count if count as u64 <= state.past => Tensor::zeros([count], (Kind::Float, Device::Cpu)),
+            _ => self.vocoder.forward(&latents.map(|rows| self.placement.activation(rows)), &frames),
+        };
         state.decoded = 0;
         state.total += frames.end - frames.start;
         if frames.end < latents.length {
@@ -111,7 +116,10 @@ impl Model for Decoder {
 
     fn intake(&self) -> Intake<Decoding> {
         let rate = self.rate;
-        Box::new(move |job| job.sampling.only("decoder", &[]).map(|()| Decoding::new(rate)))
+        Box::new(move |job| {
+            job.sampling.only("decoder", &[])?;
+            Ok(Decoding { past: job.speech.map_or(0, |speech| speech.samples_past(rate)), ..Decoding::new(rate) })
+        })
     }
 
     fn warm_up(&mut self) -> Result<()> {
@@ -123,6 +131,11 @@ impl Model for Decoder {
 
 impl Streaming for Decoder {
     fn step(&mut self, states: &mut [&mut Decoding]) -> Vec<Result<Vec<Output>>> {
-        states.iter_mut().map(|state| Ok(vec![self.decode(state)])).collect()
+        let step = |state: &mut &mut Decoding| {
+            let output = self.decode(state);
+            state.past = state.past.saturating_sub(output.tensor().map_or(0, |samples| samples.numel() as u64));
+            Ok(vec![output])
+        };
+        states.iter_mut().map(step).collect()
     }
 }

@@ -38,6 +38,8 @@ pub struct Speaking {
     scales: Inference,
     noise: Noise,
     max_frames: u64,
+    /// How many more samples the client has from an earlier attempt.
+    past: u64,
     /// The symbols and frames so far.
     ending: Ending,
 }
@@ -83,6 +85,13 @@ impl Talker {
         Ok(mean.index_select(0, &symbols).addcmul(&noise, &deviation.index_select(0, &symbols)))
     }
 
+    /// Moves on by a pause and some frames. Returns whether the decoder reads them only for what the client has.
+    fn pass(&self, state: &mut Speaking, pause_ms: u32, frames: i64) -> bool {
+        let pause = (u64::from(pause_ms) * u64::from(self.voice.audio.sample_rate)).div_ceil(1000);
+        state.past = state.past.saturating_sub(pause + (frames * HOP) as u64);
+        state.past >= (CONTEXT * HOP) as u64
+    }
+
     /// Chunk sizes depend on the text alone, so a seed gives the same bits under any load.
     fn speak(&self, state: &mut Speaking) -> Result<Vec<Output>> {
         let mut current = match (state.current.take(), &state.next) {
@@ -93,6 +102,7 @@ impl Talker {
             }
             (None, Some(Phrase { words, pause_ms })) if words.is_empty() => {
                 let (frames, pause_ms) = (Tensor::zeros([0, CHANNELS], FLOAT_CPU), *pause_ms);
+                self.pass(state, pause_ms, 0);
                 state.next = state.splitter.next_phrase();
                 return Ok(vec![Payload::Frames { frames, pause_ms, closes: true }]);
             }
@@ -108,7 +118,10 @@ impl Talker {
         let (made, left) = (state.ending.output_tokens, current.prior.length - current.sent);
         let size =
             (FIRST_CHUNK + CONTEXT + 3 * made as i64).min(MAX_CHUNK).min(left).min((state.max_frames - made) as i64);
-        let frames = self.flow.forward(&current.prior, &(current.sent..current.sent + size));
+        let frames = match self.pass(state, current.pause_ms, size) {
+            true => Tensor::zeros([size, CHANNELS], FLOAT_CPU),
+            false => self.flow.forward(&current.prior, &(current.sent..current.sent + size)),
+        };
         current.sent += size;
         state.ending.output_tokens += size as u64;
         let cut = size < left && state.ending.output_tokens == state.max_frames;
@@ -142,6 +155,7 @@ impl Speaking {
             },
             noise: Noise::new(job.sampling.seed.unwrap_or(0) as u64),
             max_frames: job.sampling.max_tokens.unwrap_or(u32::MAX).into(),
+            past: 0,
             ending: Ending::default(),
         };
         if let Input::Text(text) = job.input {
@@ -203,8 +217,11 @@ impl Model for Talker {
     }
 
     fn intake(&self) -> Intake<Speaking> {
-        let scales = self.voice.inference;
-        Box::new(move |job| Speaking::new(job, scales))
+        let (scales, rate) = (self.voice.inference, self.voice.audio.sample_rate);
+        Box::new(move |job| {
+            let past = job.speech.as_ref().map_or(0, |speech| speech.samples_past(rate));
+            Ok(Speaking { past, ..Speaking::new(job, scales)? })
+        })
     }
 
     fn warm_up(&mut self) -> Result<()> {

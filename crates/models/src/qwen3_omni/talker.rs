@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use compute::{Draws, Graphs, KvCache, Linear, Placement, Span, Strategy, Weights};
-use plane::{Intake, Profile};
+use plane::{Codes, Intake, Profile};
 use tch::Tensor;
 
 use super::backbone::{Backbone, Step, drawing};
@@ -145,7 +145,7 @@ impl Model for Talker {
 }
 
 impl Autoregressive for Talker {
-    type Drawn = Vec<i64>;
+    type Drawn = Codes;
 
     fn cache_blocks(&self) -> usize {
         self.cache.blocks()
@@ -158,5 +158,13 @@ impl Autoregressive for Talker {
 
     fn commit(&self, script: &mut Script, codes: Vec<i64>) -> Result<Vec<Output>> {
         script.commit(codes)
+    }
+
+    fn to_codes(drawn: &Codes) -> Option<Codes> {
+        Some(drawn.clone())
+    }
+
+    fn from_codes(codes: Codes) -> Option<Codes> {
+        Some(codes)
     }
 }

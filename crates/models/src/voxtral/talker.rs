@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use compute::{BLOCK, Draws, Graphs, KvCache, Layout, Span};
-use plane::{Intake, Profile};
+use plane::{Codes, Intake, Profile};
 use tch::{Device, Tensor};
 
 use super::config::Codebooks;
@@ -91,7 +91,7 @@ impl Model for Talker {
 }
 
 impl Autoregressive for Talker {
-    type Drawn = Vec<i64>;
+    type Drawn = Codes;
 
     fn cache_blocks(&self) -> usize {
         self.cache.blocks()
@@ -108,5 +108,13 @@ impl Autoregressive for Talker {
 
     fn commit(&self, state: &mut Speaking, drawn: Vec<i64>) -> Result<Vec<Output>> {
         state.commit(drawn)
+    }
+
+    fn to_codes(drawn: &Codes) -> Option<Codes> {
+        Some(drawn.clone())
+    }
+
+    fn from_codes(codes: Codes) -> Option<Codes> {
+        Some(codes)
     }
 }
