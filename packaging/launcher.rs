@@ -4,6 +4,9 @@
 use std::convert::Infallible;
 use std::env;
 use std::error::Error;
+use std::ffi::{CStr, OsStr, c_char, c_ulong};
+use std::iter::successors;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -18,12 +21,11 @@ fn main() -> ExitCode {
 }
 
 fn launch() -> Result<Infallible, Box<dyn Error>> {
-    // The kernel has followed any link to this file, such as pipx's.
-    let launcher = env::current_exe()?;
-    let prefix = launcher.ancestors().nth(2).unwrap_or(Path::new("/"));
-    let packages = own_packages(prefix)
-        .ok_or_else(|| format!("{PROGRAM} is not among the packages in {}: reinstall omnistage", prefix.display()))?;
-    let python = python(prefix, &packages);
+    let (prefix, packages) = prefixes()
+        .into_iter()
+        .find_map(|prefix| own_packages(&prefix).map(|packages| (prefix, packages)))
+        .ok_or("this command is not in the environment that it was installed in: link to it, or install it again")?;
+    let python = python(&prefix, &packages);
     let cure = format!("Run: {} -m pip install torch=={TORCH}", python.display());
 
     let with_torch = |folder: PathBuf| Some((torch_version(&folder)?, folder));
@@ -45,6 +47,19 @@ fn launch() -> Result<Infallible, Box<dyn Error>> {
     }
     let error = command.args(env::args_os().skip(1)).exec();
     Err(format!("cannot start {}: {error}", program.display()).into())
+}
+
+/// Where the environment may be, likeliest first. pipx links to its `bin`, and uv may link from there to a cache.
+fn prefixes() -> Vec<PathBuf> {
+    const AT_EXECFN: c_ulong = 31;
+    unsafe extern "C" {
+        safe fn getauxval(key: c_ulong) -> *const c_char;
+    }
+    // SAFETY: the kernel gives every process the path that it was started by, as a C string.
+    let started_as = OsStr::from_bytes(unsafe { CStr::from_ptr(getauxval(AT_EXECFN)) }.to_bytes());
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    let links: Vec<_> = successors(Some(Path::new(".").join(started_as)), follow).collect();
+    links.iter().rev().filter_map(|link| link.parent()?.join("..").canonicalize().ok()).collect()
 }
 
 /// The folder that this wheel went into. With `--user`, several Pythons share a prefix, and the last install counts.

@@ -100,6 +100,14 @@ def test_a_torch_elsewhere_on_pythons_path_serves(venv):
     assert succeed(command, "--version", env={}).startswith("omnistage ")
 
 
+def test_files_may_be_links_into_an_installers_cache(venv, tmp_path):
+    command, packages = venv
+    add_torch(packages)
+    for number, file in enumerate([command, packages / "omnistage/omnistage"]):
+        file.symlink_to(file.rename(tmp_path / str(number)))
+    assert succeed("./omnistage", "--version", env={}, cwd=command.parent).startswith("omnistage ")
+
+
 def fake_torch(packages, version):
     (packages / "torch").mkdir(parents=True)
     (packages / "torch/version.py").write_text(f"__version__ = '{version}'\n")
