@@ -33,7 +33,12 @@ def cpu_seconds() -> float:
 seconds = speak(LONG, response_format="pcm")[1] / 48000
 print(f"| Format | First audio | CPU for a second of {seconds:.0f} | kbit/s |\n|---|---|---|---|")
 for name in ("wav", "pcm", "mp3", "opus", "flac", "aac"):
-    first = statistics.median(speak(SHORT, response_format=name)[0] for _ in range(9))
+    firsts = []
+    for _ in range(9):
+        firsts.append(speak(SHORT, response_format=name)[0])
+        # The ffmpeg that a reply leaves for the next needs time to load.
+        time.sleep(0.3)
+    first = statistics.median(firsts)
     before = cpu_seconds()
     size = speak(LONG, response_format=name)[1]
     cost = (cpu_seconds() - before) / seconds
