@@ -1,6 +1,6 @@
 PROMPT ?= In two sentences, why is the sky blue?
 
-.PHONY: setup build wheel run test test-cluster test-install test-gpu lint bench
+.PHONY: setup build wheel run test test-cluster test-install test-gpu soak lint bench
 
 setup:
 	@scripts/setup.sh
@@ -30,6 +30,10 @@ test-install:
 
 test-gpu: setup
 	cargo test --release --locked -- --ignored
+
+soak: build
+	@scripts/setup.sh python
+	OMNISTAGE_SOAK_SECONDS=$${OMNISTAGE_SOAK_SECONDS:-1800} .venv/bin/pytest -q -s tests/test_soak.py
 
 lint:
 	@scripts/setup.sh python

@@ -29,6 +29,11 @@ REFERENCE = Path(os.environ.get("OMNISTAGE_REFERENCE", ROOT.parent / "shared"))
 SERVE_FLAGS = os.environ.get("OMNISTAGE_TEST_FLAGS", "").split()
 CHAT, SPEECH = "/v1/chat/completions", "/v1/audio/speech"
 SPEECH_ONLY = ["--config", ROOT / "configs/speech.toml"]
+QWEN3_OMNI = [ROOT / "tests/qwen3_omni/tiny", "--random-weights"]
+
+
+class Failed(Exception):
+    """The server said that the request failed."""
 
 
 def wait_for(condition, seconds=60):
@@ -126,7 +131,7 @@ class Server(Process):
 
     def wait_until_idle(self):
         gauges = ["open_requests", "unread_bytes", "running_requests", "waiting_requests", "paused_requests"]
-        gauges += ["inbox_bytes", "link_queue_bytes", "cache_blocks_used"]
+        gauges += ["inbox_bytes", "link_queue_bytes", "output_queue_steps", "cache_blocks_used", "stage_load"]
         wait_for(lambda: not any(row["running"] or row["waiting"] for row in self.stages()), 20)
         wait_for(lambda: not any(self.metric(f"omnistage_{gauge}") for gauge in gauges), 20)
 

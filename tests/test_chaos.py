@@ -13,33 +13,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import CHAT, ROOT, SPEECH, Server, events, user, wait_for
+from harness import CHAT, QWEN3_OMNI, ROOT, SPEECH, Failed, Server, user, wait_for
 from test_wan import model  # noqa: F401
+from traffic import events_of, fetch, joined
 
 SEED = int(os.environ.get("OMNISTAGE_CHAOS_SEED", 0))
 CLIENTS = 2
 
 
-class Failed(Exception):
-    """The server said that the request failed."""
-
-
 def stream(server, path, body):
-    with server.open(path, body) as response:
-        content = response.read()
-    items = events(content)
-    if response.status != 200 or "error" in items[-1]:
-        raise Failed(content[-400:].decode())
-    return items
+    return events_of(fetch(server, path, body))
 
 
 def pcm(pieces):
-    return np.frombuffer(b"".join(map(base64.b64decode, pieces)), "<i2") / 32768
+    return np.frombuffer(joined(pieces), "<i2") / 32768
 
 
 def chat(server, content, seed, **fields):
     body = user(content, modalities=["text", "audio"], audio={"format": "pcm16"}, stream=True, seed=seed, **fields)
-    *chunks, last = stream(server, CHAT, body | {"temperature": 0.8, "ignore_eos": True})
+    chunks, last = stream(server, CHAT, body | {"temperature": 0.8, "ignore_eos": True})
     assert last == "[DONE]"
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     return "".join(delta.get("content", "") for delta in deltas), pcm(
@@ -66,13 +58,13 @@ def qwen3_omni(folder):
         return chat(server, sound(noise), seed, max_tokens=40, stages={"talker": talker})
 
     stages = ["encoder", "thinker", "talker", "decoder", "materializer"]
-    return [ROOT / "tests/qwen3_omni/tiny", "--random-weights"], stages, ask, 1e-3
+    return QWEN3_OMNI, stages, ask, 1e-3
 
 
 def voxtral(folder):
     def ask(server, seed):
         body = {"input": "Some words.", "response_format": "pcm", "stream_format": "sse", "ignore_eos": True}
-        *deltas, done = stream(server, SPEECH, body | {"seed": seed, "max_tokens": 100})
+        deltas, done = stream(server, SPEECH, body | {"seed": seed, "max_tokens": 100})
         return done["type"], pcm(delta["audio"] for delta in deltas)
 
     shutil.copy(ROOT / "crates/models/src/voxtral/tiny_params.json", folder / "params.json")
@@ -82,11 +74,7 @@ def voxtral(folder):
 def wan(folder):
     def ask(server, seed):
         body = {"prompt": "a heron lands", "size": "64x64", "num_frames": 17, "num_inference_steps": 20, "seed": seed}
-        with server.open("/v1/videos/sync", body | {"response_format": "npy_f32"}) as response:
-            content = response.read()
-        if response.status != 200:
-            raise Failed(content.decode())
-        return "", np.load(io.BytesIO(content))
+        return "", np.load(io.BytesIO(fetch(server, "/v1/videos/sync", body | {"response_format": "npy_f32"})))
 
     return [folder, "--random-weights"], ["encoder", "diffusion", "decoder", "materializer"], ask, 1e-4
 
