@@ -47,6 +47,11 @@ export class Turn {
   forget() {
     turns = turns.filter((turn) => turn !== this);
   }
+
+  remove() {
+    this.forget();
+    this.element.remove();
+  }
 }
 
 export class Reply extends Turn {

@@ -26,8 +26,7 @@ export class Session {
       onEnd(problem);
     };
     this.setSpoken(spoken);
-    const session = { type: "realtime", audio: { input: { transcription: {} } } };
-    this.#send("session.update", { session, event_id: "transcription" });
+    this.#send("session.update", { session: { type: "realtime", audio: { input: { transcription: {} } } } });
     history().forEach(({ role, content }) => this.#add(role, content));
   }
 
@@ -64,7 +63,8 @@ export class Session {
   }
 
   stop() {
-    if (this.#reply?.isOpen) this.#send("response.cancel", { event_id: "cancel" });
+    // A response may be under way before the server tells of it.
+    this.#send("response.cancel");
     this.#cut("stopped");
   }
 
@@ -79,7 +79,7 @@ export class Session {
     if (!reply?.isActive) return;
     const [item_id, audio_end_ms] = [reply.itemId, Math.floor(reply.player.heardMs)];
     reply.stop(reason);
-    if (!reply.player.receivedMs) return;
+    if (!reply.isSpoken || !item_id) return;
     this.#send("conversation.item.truncate", { item_id, content_index: 0, audio_end_ms });
     this.#send("conversation.item.retrieve", { item_id });
   }
@@ -99,10 +99,14 @@ export class Session {
         this.#askedAt = performance.now();
         return (turn.element.ariaBusy = this.#hearsSpeech = false);
       case "conversation.item.input_audio_transcription.completed":
-        return turn?.setText(event.transcript.trim());
+        return event.transcript ? turn.setText(event.transcript) : turn.remove();
+      case "conversation.item.input_audio_transcription.failed":
+        // A model that hears the sound itself answers all the same.
+        return event.error.code === "no_transcriber" || this.onProblem(event.error.message);
       case "response.created":
         this.#cut("interrupted");
         this.#reply = new Reply(this.#askedAt);
+        this.#reply.isSpoken = event.response.output_modalities.includes("audio");
         return (this.#reply.requestId = event.response.id.replace("resp_", ""));
       case "response.output_item.added":
         return this.#turns.set((reply.itemId = event.item.id), reply);
@@ -115,13 +119,13 @@ export class Session {
         return turn.truncate(event.item.content[0]?.transcript ?? "");
       case "response.done": {
         const { status, status_details } = event.response;
+        if (status === "cancelled" && !reply.itemId) reply.remove();
         if (!reply.isOpen) return;
         if (status === "failed") return reply.fail(status_details?.error?.message ?? "The reply failed.");
         return reply.end({ incomplete: "length", cancelled: "stopped" }[status]);
       }
       case "error":
-        // A pipeline may hear with no Whisper, and a response may end as it is cancelled.
-        if (!["transcription", "cancel"].includes(event.error.event_id)) this.onProblem(event.error.message);
+        if (event.error.code !== "response_cancel_not_active") this.onProblem(event.error.message);
     }
   }
 }

@@ -5,21 +5,15 @@ import { $, count, html, reporting, setText, showList } from "./dom.js";
 import { traceButton } from "./trace.js";
 
 const [panel, form, clips] = [$("#video"), $("#video form"), $("#clips")];
-const STATES = { queued: "Queued", in_progress: "Rendering", completed: "", failed: "" };
 
 // A job that was started here is played when it is done. Others' files are fetched when asked for.
 const awaited = new Set();
 
 export async function refreshClips() {
-  showList(clips, (await json("v1/videos")).data, createClip);
-  for (const element of playing) if (!element.isConnected) forget(element);
-}
-
-const playing = new Set();
-
-function forget(video) {
-  URL.revokeObjectURL(video.src);
-  playing.delete(video);
+  const { data } = await json("v1/videos");
+  const videos = clips.querySelectorAll("video");
+  showList(clips, data, createClip);
+  videos.forEach((video) => video.isConnected || URL.revokeObjectURL(video.src));
 }
 
 function createClip({ id, prompt, size, num_frames, fps, adjustments }) {
@@ -30,7 +24,6 @@ function createClip({ id, prompt, size, num_frames, fps, adjustments }) {
     const video = html("video", { src, controls: "", loop: "", playsinline: "", "aria-label": prompt });
     video.muted = video.autoplay = true;
     screen.replaceChildren(video);
-    playing.add(video);
     remove.before(html("a", { href: src, download: `${id}.mp4` }, "Download"));
   });
   const discard = reporting(panel, () => request(path, { method: "DELETE" }).then(refreshClips));
@@ -44,7 +37,7 @@ function createClip({ id, prompt, size, num_frames, fps, adjustments }) {
     const notes = adjustments.map(({ param, requested, used }) => `${param} ${requested} became ${used}`);
     setText(note, [...notes, ...(job.prompt_truncated ? ["the prompt was cut"] : [])].join(", "));
     setText(remove, job.completed_at ? "Delete" : "Cancel");
-    setText(state, `${STATES[job.status]} ${job.progress}%`);
+    setText(state, job.status === "queued" ? "Queued" : `Rendering, ${job.progress}%`);
     progress.value = job.progress;
     if (!job.completed_at) return;
     element.update = () => {};
