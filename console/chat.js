@@ -29,7 +29,7 @@ async function ask(text) {
   try {
     const body = { messages: history(), stream: true, ...speech };
     const response = await request("v1/chat/completions", { body, signal: abort.signal });
-    reply.requestId = requestId(response);
+    reply.follow(requestId(response));
     for await (const { choices } of events(response, ({ choices }) => choices[0].finish_reason)) {
       const [{ delta, finish_reason }] = choices;
       reply.write(delta.content);

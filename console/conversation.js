@@ -2,7 +2,7 @@
 
 import { $, duration, fact, html } from "./dom.js";
 import { Player } from "./player.js";
-import { offerTrace } from "./trace.js";
+import { showTrace, traceButton } from "./trace.js";
 
 const log = $("#turns");
 const NOTES = { length: "cut at its token limit", stopped: "stopped", interrupted: "interrupted" };
@@ -81,6 +81,11 @@ export class Reply extends Turn {
     this.facts.append(fact(label, duration(performance.now() - this.askedAt)));
   }
 
+  /** The request's trace comes up, and grows with the reply. */
+  follow(requestId) {
+    showTrace((this.requestId = requestId));
+  }
+
   write(text) {
     if (!this.isOpen || !text) return;
     if (!this.text) this.#time("first token");
@@ -97,7 +102,7 @@ export class Reply extends Turn {
   /** No more will come. What is queued plays on. */
   end(reason) {
     if (NOTES[reason]) this.facts.append(html("em", {}, NOTES[reason]));
-    if (this.isOpen && this.requestId) this.facts.append(offerTrace(this.requestId));
+    if (this.isOpen && this.requestId) this.facts.append(traceButton(this.requestId));
     this.isOpen = false;
     this.#showActivity();
   }

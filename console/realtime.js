@@ -106,9 +106,10 @@ export class Session {
       case "response.created":
         this.#cut("interrupted");
         this.#reply = new Reply(this.#askedAt);
-        this.#reply.isSpoken = event.response.output_modalities.includes("audio");
-        return (this.#reply.requestId = event.response.id.replace("resp_", ""));
+        return (this.#reply.isSpoken = event.response.output_modalities.includes("audio"));
       case "response.output_item.added":
+        // Only now is it certain that the response has a trace.
+        reply.follow(event.response_id.replace("resp_", ""));
         return this.#turns.set((reply.itemId = event.item.id), reply);
       case "response.output_text.delta":
       case "response.output_audio_transcript.delta":

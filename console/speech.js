@@ -3,7 +3,7 @@
 import { events, json, request, requestId } from "./api.js";
 import { $, duration, fact, html, reporting, save } from "./dom.js";
 import { Player, RATE, allowSound } from "./player.js";
-import { offerTrace } from "./trace.js";
+import { showTrace, traceButton } from "./trace.js";
 
 const [panel, form, take, facts] = [$("#speech"), $("#speech form"), $("#take"), $("#take .facts")];
 const { input, voice, speed, factor, format, stop, download } = form.elements;
@@ -51,11 +51,12 @@ async function speak() {
   try {
     const body = { ...fields(), response_format: "pcm", stream_format: "sse" };
     const response = await request("v1/audio/speech", { body, signal: abort.signal });
+    showTrace(requestId(response));
     for await (const event of events(response, ({ type }) => type === "speech.audio.done")) {
       if (!event.audio) {
         const cut = event.finish_reason === "length" ? html("em", {}, "cut at the talker’s limit") : "";
         facts.append(fact("length", duration(player.receivedMs)), fact("made in", duration(performance.now() - askedAt)));
-        facts.append(cut, offerTrace(requestId(response)));
+        facts.append(cut, traceButton(requestId(response)));
         continue;
       }
       if (take.hidden) facts.replaceChildren(fact("first audio", duration(performance.now() - askedAt)));

@@ -1,7 +1,7 @@
 // Recent requests, and the choice of the one whose trace is shown.
 
 import { json } from "./api.js";
-import { $, count, duration, html, save, showList } from "./dom.js";
+import { $, count, duration, html, save, setText, showList } from "./dom.js";
 import { Waterfall } from "./waterfall.js";
 
 const [list, section, facts, empty, tools] = ["#requests", ...["", " .facts", " .empty", " .actions"].map((part) => `#trace${part}`)].map($);
@@ -20,15 +20,16 @@ function kindOf(route) {
   return has("talker") ? "speech" : "transcription";
 }
 
-function createRequest({ id, started_at, seconds, outcome, stages: route }) {
-  return html(
-    "button",
-    { title: `${id}: ${route.join(", ")}`, click: () => showTrace(id, true) },
-    html("b", { class: "kind" }, kindOf(route)),
-    html("b", {}, duration(seconds * 1000)),
-    html("time", {}, new Date(started_at * 1000).toLocaleTimeString([], { hourCycle: "h23" })),
-    html("span", { class: "outcome", "data-outcome": outcome }, outcome),
-  );
+function createRequest({ id, started_at, stages: route }) {
+  const [length, state] = [html("b"), html("span", { class: "outcome" })];
+  const time = html("time", {}, new Date(started_at * 1000).toLocaleTimeString([], { hourCycle: "h23" }));
+  const attributes = { title: `${id}: ${route.join(", ")}`, click: () => showTrace(id).then(reveal) };
+  const element = html("button", attributes, html("b", { class: "kind" }, kindOf(route)), length, time, state);
+  element.update = ({ seconds, outcome }) => {
+    setText(length, duration(seconds * 1000));
+    setText(state, (state.dataset.outcome = outcome));
+  };
+  return element;
 }
 
 function markShown() {
@@ -39,42 +40,47 @@ export async function refreshRequests(pipeline) {
   stages = pipeline.stages;
   const { data } = await json("v1/traces");
   showList(list, data.slice(0, MAX_LISTED), createRequest);
-  if (!shown.id && data.length) showTrace(data[0].id);
+  if (!shown.id && data.length) return showTrace(data[0].id);
   markShown();
+  if (data.some(({ id, outcome }) => id === shown.id && outcome === "running")) shown.wholeAt = Date.now() + SETTLE_MS;
+  // A trace that still grows holds still for someone who has zoomed in.
+  if (shown.loadedAt < shown.wholeAt && !shown.waterfall?.isZoomed) await load(shown);
 }
 
 async function load(choice) {
+  choice.loadedAt = Date.now();
   const trace = await json(`v1/traces/${encodeURIComponent(choice.id)}`).catch((error) => ({ error }));
-  const messages = (trace.traceEvents ?? []).filter(({ args }) => args?.from);
-  if (choice !== shown || messages.length === choice.waterfall?.length) return;
-  choice.trace = trace;
+  if (choice !== shown) return;
+  const events = (choice.trace = trace).traceEvents ?? [];
+  const messages = events.filter(({ args }) => args?.from);
+  if (messages.length === choice.waterfall?.length) return;
   choice.waterfall = messages.length ? new Waterfall(messages, stages.map(({ name }) => name)) : null;
   $("#waterfall").replaceChildren(...(choice.waterfall?.elements ?? []));
-  facts.replaceChildren(html("b", {}, choice.id), html("span", {}, count(messages.length, "message")));
-  empty.textContent = trace.error?.message ?? "No stage sent a message for this request.";
+  const leftOut = events.find(({ name }) => name === "request")?.args.messages_left_out;
+  const failovers = events.filter(({ name }) => name === "failover");
+  facts.replaceChildren(
+    html("b", {}, choice.id),
+    html("span", {}, count(messages.length, "message")),
+    html("em", {}, leftOut && `${leftOut} more were not kept`),
+    ...failovers.map(({ ts, args }) => html("em", {}, `failover at ${duration(ts / 1000)}: ${args.cause}`)),
+  );
+  empty.textContent = trace.error?.message ?? "No stage has reported a message of this request.";
   tools.hidden = !choice.waterfall;
   section.ariaBusy = false;
 }
 
-async function showTrace(id, reveal) {
-  const choice = (shown = { id });
+export function showTrace(id) {
+  shown = { id, wholeAt: Date.now() + SETTLE_MS };
   section.ariaBusy = true;
   markShown();
-  await load(choice);
-  if (reveal) section.scrollIntoView({ block: "nearest" });
-  setTimeout(() => choice === shown && load(choice), SETTLE_MS);
+  return load(shown);
 }
+
+const reveal = () => section.scrollIntoView({ block: "nearest" });
 
 export function traceButton(id) {
-  const click = () => showTrace(id, true).then(() => section.focus({ preventScroll: true }));
+  const click = () => showTrace(id).then(reveal).then(() => section.focus({ preventScroll: true }));
   return html("button", { class: "link", click }, "Trace");
-}
-
-/** For a request that this page has just made: its trace comes up unasked, unless another is chosen first. */
-export function offerTrace(id) {
-  const before = shown;
-  setTimeout(() => (shown === before || !before.id) && showTrace(id), SETTLE_MS);
-  return traceButton(id);
 }
 
 tools.onclick = ({ target: { name } }) => {

@@ -106,6 +106,10 @@ export class Waterfall {
     this.#readout.replaceChildren(html("b", {}, `${lane.name} #${args.seq}`), about, meanTimes([message]));
   }
 
+  get isZoomed() {
+    return this.span < this.end;
+  }
+
   /** About the chosen message, or else the middle. */
   zoom(factor) {
     const span = clamp(this.span * factor, MIN_SPAN_US, this.end);
@@ -131,23 +135,23 @@ export class Waterfall {
 
   #drawBars(lane) {
     lane.visible = lane.messages.filter(({ ts, dur }) => ts + dur >= this.from && ts <= this.from + this.span);
-    const [rows, shapes] = [lane.visible.length, PHASES.map(() => [])];
+    const [rows, shapes] = [lane.visible.length, PHASES.map(() => new Set())];
     const height = clamp((HEIGHT - 6) / rows - 1, 3, 12);
     const pitch = Math.min(height + 1, (HEIGHT - 6 - height) / (rows - 1));
     const top = (HEIGHT - height - pitch * (rows - 1)) / 2;
     lane.visible.forEach(({ ts, dur, args }, row) => {
       const [y, times] = [top + row * pitch, PHASES.map((phase) => args[`${phase}_us`])];
-      // A bar that would be too thin to see takes the colour of its longest phase.
+      // A bar that would be too thin to see takes the colour of its longest phase. Those at one spot are drawn once.
       if ((dur / this.span) * WIDTH < MIN_BAR_WIDTH) {
-        const x = Math.min(this.#x(ts), WIDTH - MIN_BAR_WIDTH);
-        return shapes[times.indexOf(Math.max(...times))].push(box(x, y, MIN_BAR_WIDTH, height));
+        const x = Math.min(Math.round(this.#x(ts)), WIDTH - MIN_BAR_WIDTH);
+        return shapes[times.indexOf(Math.max(...times))].add(box(x, Math.round(y * 4) / 4, MIN_BAR_WIDTH, height));
       }
       times.reduce((start, time, phase) => {
         const [left, right] = [this.#x(start), this.#x(start + time)];
-        if (right - left > 0.05) shapes[phase].push(box(left, y, right - left, height));
+        if (right - left > 0.05) shapes[phase].add(box(left, y, right - left, height));
         return start + time;
       }, ts);
     });
-    lane.paths.forEach((path, phase) => path.setAttribute("d", shapes[phase].join("")));
+    lane.paths.forEach((path, phase) => path.setAttribute("d", [...shapes[phase]].join("")));
   }
 }

@@ -2,7 +2,6 @@
 
 import contextlib
 import http.server
-import io
 import json
 import re
 import shutil
@@ -13,7 +12,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from harness import CHAT, ROOT, SPEECH, Server, events, samples, user, wait_for
+from harness import CHAT, ROOT, SPEECH, Server, samples, slow_client, user, wait_for
 from playwright.sync_api import expect, sync_playwright
 from test_wan import OMNI, model, probe  # noqa: F401
 
@@ -21,10 +20,10 @@ KEY = "open-sesame"
 MARKUP = "<img src=/health onerror=alert(1)> <b>bold</b> &amp;"
 STORY = "Tell me a long story about a dragon."
 
-# Keeps each piece of sound that the page starts, and hands the test the page's microphone.
+# Keeps each piece of sound that the page starts.
 SPY = """
 window.pieces = [];
-const { start, stop } = AudioBufferSourceNode.prototype;
+const { start } = AudioBufferSourceNode.prototype;
 AudioBufferSourceNode.prototype.start = function (when) {
   const samples = this.buffer.getChannelData(0);
   pieces.push((this.piece = { at: when * 24000, now: this.context.currentTime * 24000, samples, over: false }));
@@ -56,7 +55,7 @@ def browser(recording):
 @pytest.fixture
 def visit(browser):
     """Opens a server's console. No page may log an error, but for the given statuses, or reach another origin."""
-    context = browser.new_context(viewport={"width": 1440, "height": 900}, permissions=["microphone"])
+    context = browser.new_context(viewport={"width": 1440, "height": 900}, permissions=["microphone"], reduced_motion="reduce")
     context.set_default_timeout(60_000)
     context.add_init_script(SPY)
     problems = []
@@ -166,8 +165,11 @@ def test_a_typed_question_is_answered_aloud_and_traced(visit, voice):
     expect(page.locator("#requests [aria-current=true]")).to_contain_text(re.compile("spoken chat.*completed"))
     edges = ["thinker → gateway", "thinker → talker", "talker → decoder", "decoder → materializer"]
     wait_for(lambda: sorted(page.locator(".lane h3").all_inner_texts()) == sorted([*edges, "materializer → gateway"]))
-    messages = [event for event in voice.json(f"/v1/traces/{request_id}")["traceEvents"] if "from" in event.get("args", {})]
-    expect(page.locator("#trace > header")).to_contain_text(f"{len(messages)} messages")
+
+    def messages():
+        return sum("from" in event["args"] for event in voice.json(f"/v1/traces/{request_id}")["traceEvents"])
+
+    wait_for(lambda: f"{messages()} messages" in page.locator("#trace > header").inner_text())
 
 
 def test_stop_ends_the_sound_and_the_request(visit, voice):
@@ -323,7 +325,7 @@ def test_the_graph_shows_a_stall_for_credit(visit, voice):
     page = visit(voice)
     stage = page.get_by_role("article", name="materializer")
     expect(stage).to_contain_text("1 replica")
-    with voice.open(SPEECH, {"input": "This goes on and on. " * 150, "response_format": "pcm", "speed": 0.5}):
+    with slow_client(voice, SPEECH, {"input": "This goes on and on. " * 150, "response_format": "pcm"}):
         expect(stage).to_contain_text(re.compile(r"running1/.*stalls[1-9]\d*, 1 now"))
         expect(page.locator(".cables .stalled").first).to_be_attached()
     expect(stage).to_contain_text("running0/")
