@@ -25,6 +25,7 @@ log.onscroll = () => {
 };
 const follow = () => following && log.scrollTo(0, log.scrollHeight);
 new MutationObserver(follow).observe(log, { childList: true, subtree: true });
+new ResizeObserver(follow).observe(log);
 
 export class Turn {
   text = "";

@@ -6,6 +6,7 @@ import { layOut } from "./layout.js";
 const graph = $("#graph");
 const HISTORY_LENGTH = 40;
 const FIGURES = {
+  busy: "The share of the last seconds in which it computed",
   running: "Requests that it works on, of those that it can hold",
   waiting: "Requests that wait for their turn",
   queued: "Input that it has not yet taken",
@@ -16,18 +17,23 @@ let shape, cards, cables;
 
 const sum = (rows, field) => rows.reduce((total, row) => total + row[field], 0);
 
+function createLamp({ replica, pid, state, running }) {
+  const light = state !== "ready" ? "warning" : running ? "working" : "ready";
+  return html("i", { class: `lamp ${light}`, title: `${replica}, pid ${pid}: ${state}, ${running} running` });
+}
+
 function createCard({ name, actor, model }) {
-  const [history, busy, curve] = [Array(HISTORY_LENGTH).fill(0), html("b"), svg("path")];
+  const [history, curve] = [Array(HISTORY_LENGTH).fill(0), svg("path")];
   const replicas = html("div", { class: "replicas" });
-  const values = Object.keys(FIGURES).map(() => html("dd"));
-  const figures = Object.entries(FIGURES).map(([label, title], index) => html("div", { title }, html("dt", {}, label), values[index]));
+  const values = Object.fromEntries(Object.keys(FIGURES).map((label) => [label, html("dd")]));
+  const figure = ([label, title]) => html("div", { title }, html("dt", {}, label), values[label]);
   const element = html(
     "article",
     { class: "stage", "aria-label": name },
     html("h3", { title: name }, name),
     html("p", { class: "model", title: model ?? actor }, model?.split("/").findLast(Boolean) ?? "no model"),
-    html("div", { class: "scope" }, svg("svg", { viewBox: `0 0 ${HISTORY_LENGTH - 1} 1`, preserveAspectRatio: "none" }, curve), busy),
-    html("dl", {}, ...figures),
+    svg("svg", { class: "scope", viewBox: `0 0 ${HISTORY_LENGTH - 1} 1`, preserveAspectRatio: "none" }, curve),
+    html("dl", {}, ...Object.entries(FIGURES).map(figure)),
     replicas,
   );
 
@@ -35,26 +41,21 @@ function createCard({ name, actor, model }) {
     const share = sum(rows, "busy") / rows.length || 0;
     history.push(share);
     history.shift();
-    curve.setAttribute("d", `M-1 2V1${history.map((value, x) => `L${x} ${1 - value * 0.95}`).join("")}H${HISTORY_LENGTH}V2`);
+    const points = history.map((value, x) => `L${x} ${1 - value * 0.95}`).join("");
+    curve.setAttribute("d", `M-1 2V1${points}H${HISTORY_LENGTH}V2`);
     element.style.setProperty("--busy", share);
-    setText(busy, `${Math.round(share * 100)}% busy`);
+    setText(values.busy, `${Math.round(share * 100)}%`);
     const [waiting, paused] = [sum(rows, "waiting"), sum(rows, "paused")];
-    setText(values[0], `${sum(rows, "running")}/${sum(rows, "capacity")}`);
-    setText(values[1], `${waiting}`);
-    setText(values[2], size(sum(rows, "queued_bytes")));
-    setText(values[3], sum(rows, "stalls") + (paused ? `, ${paused} now` : ""));
-    values[1].classList.toggle("held", waiting > 0);
-    values[3].classList.toggle("held", paused > 0);
-    const lamps = rows.map(({ replica, pid, state, running }) => {
-      const title = `${replica}, pid ${pid}: ${state}, ${running} running`;
-      return html("i", { class: `lamp ${state === "ready" ? (running ? "working" : "ready") : "warning"}`, title });
-    });
-    const draining = rows.filter(({ state }) => state !== "ready").length;
-    const label = rows.length ? count(rows.length, "replica") + (draining ? `, ${draining} draining` : "") : "no replica";
-    const key = lamps.map(({ title }) => title).join();
-    if (replicas.key !== key) replicas.replaceChildren(...lamps, label);
-    replicas.key = key;
-    element.classList.toggle("down", rows.length === draining);
+    setText(values.running, `${sum(rows, "running")}/${sum(rows, "capacity")}`);
+    setText(values.waiting, `${waiting}`);
+    setText(values.queued, size(sum(rows, "queued_bytes")));
+    setText(values.stalls, sum(rows, "stalls") + (paused ? `, ${paused} now` : ""));
+    values.waiting.classList.toggle("held", waiting > 0);
+    values.stalls.classList.toggle("held", paused > 0);
+    const ready = rows.filter(({ state }) => state === "ready").length;
+    const draining = ready < rows.length ? `, ${rows.length - ready} draining` : "";
+    replicas.replaceChildren(...rows.map(createLamp), rows.length ? count(ready, "replica") + draining : "no replica");
+    element.classList.toggle("down", !ready);
     element.classList.toggle("bottleneck", isBottleneck);
   }
   return { element, update };
@@ -85,9 +86,11 @@ function build(stages, edges) {
   layers.flat().forEach((cell) => (cell.element = cards.get(cell.name)?.element ?? html("div")));
   cables = routes.map((route) => {
     const [from, to] = [route[0].name, route.at(-1).name];
-    return { route, from, to, path: svg("path", { "marker-end": "url(#arrow)" }, svg("title", {}, `${from} feeds ${to}`)) };
+    const path = svg("path", { "marker-end": "url(#arrow)" }, svg("title", {}, `${from} feeds ${to}`));
+    return { route, from, to, path };
   });
-  const arrow = svg("marker", { id: "arrow", viewBox: "-6 -4 6 8", orient: "auto", markerWidth: 4, markerHeight: 5 }, svg("polygon", { points: "0,0 -6,-4 -6,4" }));
+  const marker = { id: "arrow", viewBox: "-6 -4 6 8", orient: "auto", markerWidth: 4, markerHeight: 5 };
+  const arrow = svg("marker", marker, svg("polygon", { points: "0,0 -6,-4 -6,4" }));
   graph.replaceChildren(
     svg("svg", { class: "cables" }, arrow, ...cables.map(({ path }) => path)),
     ...layers.map((layer) => html("div", { class: "layer" }, ...layer.map(({ element }) => element))),

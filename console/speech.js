@@ -35,6 +35,7 @@ async function speak() {
   allowSound();
   seed = Math.floor(Math.random() * 2 ** 31);
   const [abort, askedAt, peaks] = [new AbortController(), performance.now(), []];
+  const timeOf = (label) => fact(label, duration(performance.now() - askedAt));
   let isOpen = true;
   const player = new Player(() => (stop.hidden = !isOpen));
   stopTake = () => {
@@ -55,11 +56,10 @@ async function speak() {
     for await (const event of events(response, ({ type }) => type === "speech.audio.done")) {
       if (!event.audio) {
         const cut = event.finish_reason === "length" ? html("em", {}, "cut at the talker’s limit") : "";
-        facts.append(fact("length", duration(player.receivedMs)), fact("made in", duration(performance.now() - askedAt)));
-        facts.append(cut, traceButton(requestId(response)));
+        facts.append(fact("length", duration(player.receivedMs)), timeOf("made in"), cut, traceButton(requestId(response)));
         continue;
       }
-      if (take.hidden) facts.replaceChildren(fact("first audio", duration(performance.now() - askedAt)));
+      if (take.hidden) facts.replaceChildren(timeOf("first audio"));
       const samples = player.push(event.audio);
       for (let start = 0; start < samples.length; start += SAMPLES_PER_PEAK) {
         peaks.push(Math.max(...samples.subarray(start, start + SAMPLES_PER_PEAK)));

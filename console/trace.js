@@ -4,7 +4,8 @@ import { json } from "./api.js";
 import { $, count, duration, html, save, setText, showList } from "./dom.js";
 import { Waterfall } from "./waterfall.js";
 
-const [list, section, facts, empty, tools] = ["#requests", ...["", " .facts", " .empty", " .actions"].map((part) => `#trace${part}`)].map($);
+const [list, section] = [$("#requests"), $("#trace")];
+const [facts, empty, tools] = [$("#trace .facts"), $("#trace .empty"), $("#trace .actions")];
 const MAX_LISTED = 50;
 // The stages report their messages a little after a request ends.
 const SETTLE_MS = 800;

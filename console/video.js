@@ -30,7 +30,8 @@ function createClip({ id, prompt, size, num_frames, fps, adjustments }) {
   const [progress, state] = [html("progress", { max: 100, "aria-label": "Progress" }), html("span")];
   const [screen, note] = [html("div", { class: "screen" }, state, progress), html("em")];
   const remove = html("button", { class: "link", click: discard });
-  const facts = html("footer", { class: "facts" }, html("span", {}, `${size}, ${count(num_frames, "frame")} at ${fps} fps`), note, remove);
+  const about = html("span", {}, `${size}, ${count(num_frames, "frame")} at ${fps} fps`);
+  const facts = html("footer", { class: "facts" }, about, note, remove);
   const element = html("article", { class: "clip" }, screen, html("p", { dir: "auto" }, prompt), facts);
 
   element.update = (job) => {

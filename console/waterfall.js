@@ -6,11 +6,12 @@ import { count, duration, fact, html, size, svg } from "./dom.js";
 const PHASES = ["credit", "compute", "wire", "queue"];
 const [WIDTH, HEIGHT, MIN_BAR_WIDTH] = [1000, 44, 3];
 const MIN_SPAN_US = 50;
-const HINT = "A lane’s times are means. Point at a bar for its own, or step with ← and →. Drag to zoom, or press + and −.";
+const HINT = "A lane’s times are means. Point at a bar for its own, or step with ← and →. Drag or press + to zoom.";
 
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const total = (messages, field) => messages.reduce((sum, { args }) => sum + args[field], 0);
-const box = (x, y, width, height) => `M${x.toFixed(2)} ${y.toFixed(2)}h${width.toFixed(2)}v${height.toFixed(2)}H${x.toFixed(2)}z`;
+const round = (value) => Math.round(value * 100) / 100;
+const box = (x, y, width, height) => `M${round(x)} ${round(y)}h${round(width)}v${round(height)}H${round(x)}z`;
 
 function meanTimes(messages) {
   const mean = (phase) => duration(total(messages, `${phase}_us`) / messages.length / 1000);
@@ -42,7 +43,8 @@ export class Waterfall {
     // Waits overlap each other at length, so they lie underneath.
     const layers = [grid, cursor, paths[3], ...paths.slice(0, 3)];
     const plot = svg("svg", { ...attributes, role: "application", "aria-label": `Messages of ${name}` }, ...layers);
-    const amount = html("span", { class: "amount" }, `${count(messages.length, "message")}, ${size(total(messages, "bytes"))}`);
+    const bytes = size(total(messages, "bytes"));
+    const amount = html("span", { class: "amount" }, `${count(messages.length, "message")}, ${bytes}`);
     const header = html("header", { class: "facts" }, html("h3", {}, name), amount, meanTimes(messages));
     const lane = { name, messages, grid, cursor, paths, element: html("div", { class: "lane" }, header, plot) };
     this.#follow(lane, plot);
@@ -57,13 +59,15 @@ export class Waterfall {
     };
     const point = (event) => {
       const time = timeAt(event);
-      if (dragFrom !== undefined) return this.#highlight(this.#lanes, Math.min(dragFrom, time), Math.abs(time - dragFrom));
+      if (dragFrom >= 0) return this.#highlight(this.#lanes, Math.min(dragFrom, time), Math.abs(time - dragFrom));
+      // The nearest in time, and of those that overlap, the nearest in height.
       const { top, height } = plot.getBoundingClientRect();
-      const row = ((event.clientY - top) / height) * (lane.visible.length - 1);
-      const distance = ({ ts, dur }, index) =>
-        Math.max(0, ts - time, time - ts - dur) / this.span + Math.abs(index - row) / lane.visible.length / 1000;
-      const nearest = lane.visible.reduce((best, message, index, all) => (distance(message, index) < distance(all[best], best) ? index : best), 0);
-      this.#choose(lane, lane.visible[nearest]);
+      const distances = lane.visible.map(({ ts, dur }, row, { length }) => {
+        const rise = Math.abs((row + 0.5) / length - (event.clientY - top) / height);
+        return Math.max(0, ts - time, time - ts - dur) / this.span + rise / 1000;
+      });
+      const least = distances.reduce((least, distance) => Math.min(least, distance), Infinity);
+      this.#choose(lane, lane.visible[distances.indexOf(least)]);
     };
     plot.onpointermove = point;
     plot.onpointerdown = (event) => {
@@ -122,8 +126,8 @@ export class Waterfall {
     this.from = clamp(from, 0, this.end - this.span);
     const unit = 10 ** Math.floor(Math.log10(this.span / 6));
     const step = unit * [1, 2, 5, 10].find((multiple) => this.span / (unit * multiple) <= 6);
-    const ticks = [];
-    for (let tick = Math.ceil(this.from / step) * step; tick < this.from + this.span * 0.93; tick += step) ticks.push(tick);
+    const [ticks, lastLabelled] = [[], this.from + this.span * 0.9];
+    for (let tick = Math.ceil(this.from / step) * step; tick < lastLabelled; tick += step) ticks.push(tick);
     const label = (tick) => (step < 1e5 ? `${tick / 1e3} ms` : `${tick / 1e6} s`);
     this.#axis.replaceChildren(...ticks.map((tick) => html("span", { "--at": this.#x(tick) / WIDTH }, label(tick))));
     for (const lane of this.#lanes) {

@@ -55,7 +55,9 @@ def browser(recording):
 @pytest.fixture
 def visit(browser):
     """Opens a server's console. No page may log an error, but for the given statuses, or reach another origin."""
-    context = browser.new_context(viewport={"width": 1440, "height": 900}, permissions=["microphone"], reduced_motion="reduce")
+    context = browser.new_context(
+        viewport={"width": 1440, "height": 900}, permissions=["microphone"], reduced_motion="reduce"
+    )
     context.set_default_timeout(60_000)
     context.add_init_script(SPY)
     problems = []
@@ -100,6 +102,18 @@ def other_site():
         threading.Thread(target=site.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{site.server_port}"
         site.shutdown()
+
+
+@pytest.fixture(scope="module")
+def friend():
+    with other_site() as origin:
+        yield origin
+
+
+@pytest.fixture(scope="module")
+def guarded(friend):
+    with Server("--api-key", KEY, "--allow-origin", friend) as server:
+        yield server
 
 
 def button(page, name):
@@ -198,9 +212,13 @@ def test_markup_stays_text_and_a_cut_stream_is_an_error(visit, voice):
     page, chunk = visit(voice), {"choices": [{"delta": {"content": MARKUP}}]}
     # No prompt makes a small model write this for certain.
     streams = [[chunk, {"error": {"message": MARKUP}}], [chunk]]
-    page.route(
-        voice.url + CHAT, lambda route: route.fulfill(body="".join(f"data: {json.dumps(it)}\n\n" for it in streams.pop(0)))
-    )
+    with voice.open(CHAT, user("Hi", max_tokens=1)) as real:
+        headers = {"x-request-id": real.headers["x-request-id"]}
+
+    def answer(route):
+        route.fulfill(headers=headers, body="".join(f"data: {json.dumps(event)}\n\n" for event in streams.pop(0)))
+
+    page.route(voice.url + CHAT, answer)
     send(page, MARKUP)
     expect(page.locator("#turns p")).to_have_text([MARKUP] * 3)
     send(page, "Again")
@@ -309,7 +327,8 @@ def test_cables_join_their_stages_and_pass_behind_none(visit, omni, width):
     expect(button(page, "Microphone")).to_be_hidden()
     touched = """[...document.querySelectorAll(".cables > path")].map((path) => {
       const names = Array.from({ length: 101 }, (_, step) => {
-        const { x, y } = path.getPointAtLength((path.getTotalLength() * step) / 100).matrixTransform(path.getScreenCTM());
+        const point = path.getPointAtLength((path.getTotalLength() * step) / 100);
+        const { x, y } = point.matrixTransform(path.getScreenCTM());
         return [...document.querySelectorAll(".stage")].find((stage) => {
           const { left, right, top, bottom } = stage.getBoundingClientRect();
           return x > left - 2 && x < right + 2 && y > top - 2 && y < bottom + 2;
@@ -352,41 +371,46 @@ def test_the_waterfall_takes_thousands_of_messages(visit, voice):
     assert np.allclose(np.diff([credit, compute, wire, queue]) / (compute - credit), [1, 4, 2], rtol=0.01)
 
 
-def test_the_key_is_asked_for_and_stays_in_its_tab(visit, recording, voice):
-    with Server("--api-key", KEY) as server:
-        page = visit(server, 401)
-        for key in ("wrong", KEY):
-            page.get_by_label("API key").fill(key)
-            page.keyboard.press("Enter")
-            if key != KEY:
-                expect(page.get_by_role("dialog")).to_contain_text("refused")
-        expect(page.locator("#status")).to_contain_text("Ready")
-        page.reload()
-        say(page, voice, recording, "Hello there.")
-        expect(page.locator(".spoken")).to_contain_text(re.compile("hello", re.I))
-        assert page.context.storage_state() == {"cookies": [], "origins": []}
-        expect(visit(server, 401).get_by_label("API key")).to_be_visible()
+def test_the_key_is_asked_for_and_stays_in_its_tab(visit, guarded, voice, recording):
+    page = visit(guarded, 401)
+    page.get_by_label("API key").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text("refused")
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    expect(page.locator("#status")).to_contain_text("Ready")
+    page.reload()
+    say(page, voice, recording, "Hello there.")
+    expect(page.locator(".spoken")).to_contain_text(re.compile("hello", re.I))
+    assert page.context.storage_state() == {"cookies": [], "origins": []}
+    expect(visit(guarded, 401).get_by_label("API key")).to_be_visible()
 
 
-def test_only_an_allowed_origin_reaches_the_server(browser):
-    attempts = """async (url) => {
+def test_only_an_allowed_origin_reaches_the_server_and_none_frames_it(browser, voice, guarded, friend):
+    attempts = """async ([url, key]) => {
       const body = JSON.stringify({ messages: [{ role: "user", content: "Hi" }], max_tokens: 1 });
-      // A browser sends this one without asking first.
-      await fetch(`${url}/v1/chat/completions`, { method: "POST", body, mode: "no-cors" }).catch(() => {});
-      const headers = { "content-type": "application/json" };
-      const call = fetch(`${url}/v1/chat/completions`, { method: "POST", body, headers }).then(({ ok }) => ok, () => false);
+      const chat = (options) =>
+        fetch(`${url}/v1/chat/completions`, { method: "POST", body, ...options }).then(({ ok }) => ok, () => false);
       const opens = (path) => new Promise((resolve) => {
-        const socket = new WebSocket(url.replace("http", "ws") + path);
+        const socket = new WebSocket(url.replace("http", "ws") + path, ["realtime", `openai-insecure-api-key.${key}`]);
         [socket.onopen, socket.onerror] = [() => resolve(true), () => resolve(false)];
       });
-      return Promise.all([call, opens("/v1/realtime"), opens("/v1/audio/speech/stream")]);
+      // A browser sends this one without asking first, and only hides the answer.
+      await chat({ mode: "no-cors" });
+      const headers = { "content-type": "application/json", authorization: `Bearer ${key}` };
+      return Promise.all([chat({ headers }), opens("/v1/realtime"), opens("/v1/audio/speech/stream")]);
     }"""
-    with other_site() as friend, other_site() as stranger, Server("--allow-origin", friend) as server:
-        with browser.new_page() as page:
-            page.goto(stranger)
-            assert page.evaluate(attempts, server.url) == [False] * 3
-            assert server.metric("omnistage_requests_total") == 0
-            with page.expect_console_message(lambda message: "frame-ancestors" in message.text):
-                page.set_content(f'<iframe src="{server.url}"></iframe>')
-            page.goto(friend)
-            assert page.evaluate(attempts, server.url) == [True] * 3
+
+    def requests():
+        return [request["id"] for request in voice.json("/v1/traces")["data"]]
+
+    with other_site() as stranger, browser.new_page() as page:
+        page.goto(stranger)
+        before = requests()
+        for server in (voice, guarded):
+            assert page.evaluate(attempts, [server.url, KEY]) == [False] * 3
+        assert requests() == before
+        page.goto(friend)
+        assert page.evaluate(attempts, [guarded.url, KEY]) == [True] * 3
+        page.set_content(f'<iframe src="{guarded.url}"></iframe>')
+        assert page.frames[1].evaluate("location.protocol") == "chrome-error:"
