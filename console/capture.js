@@ -1,5 +1,5 @@
 // Runs on the audio thread, and turns the microphone's samples into 40 ms pieces of 16-bit PCM at the API's rate.
-// Not every browser can give a microphone to a context of another rate, so each sample is a mean of those that it spans.
+// Not every browser can give a microphone to a context of another rate, so each sample is the mean of its span.
 
 class Capture extends AudioWorkletProcessor {
   sum = 0;

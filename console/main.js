@@ -31,13 +31,13 @@ for (const tab of tabs) {
   };
 }
 
-function showAbilities({ stages, edges }) {
+function showAbilities({ data, stages, edges }) {
   const actorOf = (name) => stages.find((stage) => stage.name === name).actor;
   const has = (actor) => stages.some((stage) => stage.actor === actor);
   const feeds = (from, to) => edges.some((edge) => actorOf(edge[0]) === from && actorOf(edge[1]) === to);
   const can = {
     chat: has("thinker"),
-    speech: has("talker"),
+    speech: has("talker") && !data.some((replica) => replica.replies_only),
     video: has("diffusion"),
     listening: feeds("encoder", "thinker"),
     spokenChat: feeds("thinker", "talker"),
@@ -60,7 +60,9 @@ async function refresh() {
   showAbilities(pipeline);
   showGraph(pipeline);
   const missing = stages.filter(({ name }) => !data.some(({ stage, state }) => stage === name && state === "ready"));
-  await Promise.all([refreshRequests(pipeline), $("#speech").hidden || loadVoices(), $("#video").hidden || refreshClips()]);
+  await refreshRequests(pipeline);
+  if (!$("#speech").hidden) await loadVoices();
+  if (!$("#video").hidden) await refreshClips();
   if (missing.length) showStatus("waiting", `Waiting for ${missing.map(({ name }) => name).join(", ")}`);
   else showStatus("ready", `Ready: ${count(stages.length, "stage")}, ${count(data.length, "replica")}`);
 }

@@ -56,7 +56,8 @@ async function speak() {
     for await (const event of events(response, ({ type }) => type === "speech.audio.done")) {
       if (!event.audio) {
         const cut = event.finish_reason === "length" ? html("em", {}, "cut at the talker’s limit") : "";
-        facts.append(fact("length", duration(player.receivedMs)), timeOf("made in"), cut, traceButton(requestId(response)));
+        facts.append(fact("length", duration(player.receivedMs)), timeOf("made in"), cut);
+        facts.append(traceButton(requestId(response)));
         continue;
       }
       if (take.hidden) facts.replaceChildren(timeOf("first audio"));

@@ -413,4 +413,4 @@ def test_only_an_allowed_origin_reaches_the_server_and_none_frames_it(browser, v
         page.goto(friend)
         assert page.evaluate(attempts, [guarded.url, KEY]) == [True] * 3
         page.set_content(f'<iframe src="{guarded.url}"></iframe>')
-        assert page.frames[1].evaluate("location.protocol") == "chrome-error:"
+        expect(page.frame_locator("iframe").locator("body")).to_contain_text("origin_not_allowed")
