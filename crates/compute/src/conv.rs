@@ -158,7 +158,7 @@ mod tests {
         let shapes = [(1, 1, 1, 1), (33, 7, 1, 1), (64, 48, 1, 1), (200, 130, 3, 1), (32, 32, 7, 12), (1, 32, 7, 1)];
         for_each_cpu_form(|| {
             for ((outputs, inputs, taps, dilation), kind) in
-                shapes.into_iter().flat_map(|shape| [(shape, Kind::Float), (shape, Kind::BFloat16)])
+                shapes.into_iter().flat_map(|shape| [Kind::Float, Kind::BFloat16, Kind::Half].map(|kind| (shape, kind)))
             {
                 let (weight, bias) = (
                     (noise(&[outputs, inputs, taps]) / ((inputs * taps) as f64).sqrt()).to_kind(kind),

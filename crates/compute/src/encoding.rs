@@ -124,7 +124,16 @@ mod tests {
     fn cross_attention_equals_attention_over_projected_rows() {
         let checkpoint = Checkpoint::random(Placement::CPU);
         let (weights, x, sources) = (checkpoint.root(), noise(&[5, 64]), [noise(&[37, 64]), noise(&[20, 64])]);
-        let project = |name: &str, x: &Tensor| Linear::load(&weights, &[(name, 64)], 64, true).unwrap().forward(x);
+        let project = |name: &str, x: &Tensor| {
+            // A made-up `matrix` is rounded to bf16, and the keys' and values' weights are not loaded as one.
+            let (layer, shape) = (weights.at(name), [64, 64]);
+            let weight = if matches!(name, "k_proj" | "v_proj") {
+                layer.get("weight", &shape)
+            } else {
+                layer.matrix("weight", &shape)
+            };
+            x.linear(&weight.unwrap().to_kind(x.kind()), layer.get("bias", &[64]).ok())
+        };
         let heads = |name: &str, x: &Tensor| project(name, x).view([-1, 4, 16]).transpose(0, 1);
         let expected = x.split_with_sizes([2, 3], 0).into_iter().zip(&sources).map(|(x, source)| {
             let shares = (heads("q_proj", &x).bmm(&heads("k_proj", source).transpose(1, 2)) / 4).softmax(2, None);

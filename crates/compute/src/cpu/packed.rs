@@ -19,16 +19,31 @@ const PANELS_PER_TASK: usize = 4;
 /// About 30 µs of work: short enough to share out evenly.
 const PRODUCTS_PER_TASK: usize = 1_500_000;
 
-/// A panel is `[tap, input, LANES]` in f32, or `[tap, input / 2, LANES]` in pairs of bf16. Panels are dealt out into
+/// A panel is `[tap, input, LANES]` in f32, or `[tap, input / 2, LANES]` in pairs of 16 bits. Panels are dealt out into
 /// as many runs as a task has panels, so that task after task reads the same few long streams of memory.
 struct Matrix {
     slab: Arc<MmapRaw>,
     offset: usize,
-    paired: bool,
+    element: Element,
     panels_per_run: usize,
     inputs: usize,
     taps: usize,
     dilation: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Element {
+    Float,
+    Bf16Pair,
+    HalfPair,
+}
+
+/// Many f32 checkpoints were trained in f16. In that form they lose nothing, and take half the time to read.
+fn narrowed(matrix: &Tensor) -> Option<Tensor> {
+    let exact = |part: &Tensor| Some(part.to_kind(Kind::Half)).filter(|halves| halves.to_kind(Kind::Float).equal(part));
+    // Each part stays in the cache, and most matrices fail at the first.
+    let parts = matrix.to_kind(Kind::Float).split(LANES as i64 * 4, 0);
+    Some(Tensor::cat(&parts.iter().map(exact).collect::<Option<Vec<_>>>()?, 0))
 }
 
 pub struct Packed {
@@ -60,20 +75,29 @@ impl Packed {
         let (outputs, inputs) = (outputs as usize, depth as usize / taps);
         let panels_per_run = outputs.div_ceil(LANES * PANELS_PER_TASK);
         let padding = (panels_per_run * PANELS_PER_TASK * LANES - outputs) as i64;
-        let paired = matrix.kind() == Kind::BFloat16 && inputs % 2 == 0;
-        let mut elements =
-            if paired { matrix.contiguous() } else { matrix.to_kind(Kind::Float).contiguous() }.view_dtype(Kind::Int);
+        let (element, mut elements) = match matrix.kind() {
+            Kind::BFloat16 if inputs % 2 == 0 => (Element::Bf16Pair, matrix.contiguous().view_dtype(Kind::Int)),
+            _ if inputs % 2 == 0
+                && let Some(halves) = narrowed(matrix) =>
+            {
+                (Element::HalfPair, halves)
+            }
+            _ => (Element::Float, matrix.to_kind(Kind::Float).contiguous()),
+        };
         if padding > 0 {
             elements = elements.constant_pad_nd([0, 0, 0, padding]);
         }
-        let panels = elements.view([panels_per_run as i64, -1, LANES as i64, elements.size()[1]]).permute([1, 0, 3, 2]);
-        let (slab, offset) = allocate(4 * panels.numel());
+        let panels =
+            elements.reshape([panels_per_run as i64, -1, LANES as i64, elements.size()[1]]).permute([1, 0, 3, 2]);
+        let (slab, offset) = allocate(panels.kind().elt_size_in_bytes() * panels.numel());
         // SAFETY: `allocate` gave this range to nobody else, and the view ends with this statement.
-        unsafe { Tensor::from_blob(slab.as_ptr().add(offset), &[panels.numel() as i64], &[1], Kind::Int, Device::Cpu) }
-            .view_as(&panels)
-            .copy_(&panels);
+        unsafe {
+            Tensor::from_blob(slab.as_ptr().add(offset), &[panels.numel() as i64], &[1], panels.kind(), Device::Cpu)
+        }
+        .view_as(&panels)
+        .copy_(&panels);
         let bias = bias.map(|bias| bias.to_kind(Kind::Float).constant_pad_nd([0, padding]));
-        Self { matrix: Matrix { slab, offset, paired, panels_per_run, inputs, taps, dilation }, bias, outputs }
+        Self { matrix: Matrix { slab, offset, element, panels_per_run, inputs, taps, dilation }, bias, outputs }
     }
 
     pub fn convolve(&self, x: &Tensor, fused: Fused) -> Tensor {
@@ -91,7 +115,7 @@ impl Packed {
 
         let per_row = taps * inputs * LANES * panels.min(PANELS_PER_TASK);
         let blocks = rows.div_ceil((PRODUCTS_PER_TASK / per_row).max(36));
-        let height = rows.div_ceil(blocks.max(1)).next_multiple_of(6);
+        let height = rows.div_ceil(blocks.max(1)).next_multiple_of(12);
         let blocks = rows.div_ceil(height.max(1));
         // One block of rows makes few tasks, so every thread gets the same number, each of whole pairs of panels.
         let (pairs, share) = (panels.div_ceil(2), if blocks == 1 { threads() } else { 1 });
@@ -156,17 +180,10 @@ impl Kernel for Task<'_> {
             }
             (scratch.as_ptr(), x.width)
         };
-        match matrix.paired {
-            true => multiply::<V>(
-                &Taps::<u32> { job, left, first_row: rows.start, weight: PhantomData },
-                rows.len(),
-                panels,
-            ),
-            false => multiply::<V>(
-                &Taps::<f32> { job, left, first_row: rows.start, weight: PhantomData },
-                rows.len(),
-                panels,
-            ),
+        match matrix.element {
+            Element::Float => multiply::<V>(&Taps::<f32>::new(job, left, rows.start), rows.len(), panels),
+            Element::Bf16Pair => multiply::<V>(&Taps::<u32>::new(job, left, rows.start), rows.len(), panels),
+            Element::HalfPair => multiply::<V>(&Taps::<[u16; 2]>::new(job, left, rows.start), rows.len(), panels),
         }
     }
 }
@@ -179,7 +196,12 @@ struct Taps<'a, W> {
     weight: PhantomData<W>,
 }
 
-impl<W: Weight> Taps<'_, W> {
+impl<'a, W: Weight> Taps<'a, W> {
+    #[inline(always)]
+    fn new(job: &'a Job<'a>, left: Strided<f32>, first_row: usize) -> Self {
+        Self { job, left, first_row, weight: PhantomData }
+    }
+
     #[inline(always)]
     fn tap_elements(&self) -> usize {
         self.job.matrix.inputs / W::DEPTH * LANES

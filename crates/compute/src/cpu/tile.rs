@@ -41,6 +41,17 @@ impl Weight for u32 {
     }
 }
 
+/// Two f16 values. Their lanes hold one depth, and then the next.
+impl Weight for [u16; 2] {
+    const DEPTH: usize = 2;
+    type Lanes = [[u16; LANES]; 2];
+
+    #[inline(always)]
+    fn load<V: Vector>(lanes: &Self::Lanes, step: usize) -> V {
+        V::from_halves(&lanes[step])
+    }
+}
+
 /// A sum of products, each over one segment of the depth: a convolution's tap, or a block of the cache.
 ///
 /// # Safety
@@ -82,7 +93,7 @@ struct Place {
 #[inline(always)]
 pub fn multiply<V: Vector>(product: &impl Product, rows: usize, mut panels: Range<usize>) {
     // Even tiles: a short last one would leave the multipliers waiting on each other.
-    let tiles = rows.div_ceil(V::SUMS.min(6));
+    let tiles = rows.div_ceil(if panels.len() >= 4 && fits::<V>(4, 4) { 4 } else { V::SUMS.min(6) });
     let tallest = rows.div_ceil(tiles.max(1));
     while !panels.is_empty() {
         let fits = |&width: &usize| width <= panels.len() && fits::<V>(tallest, width);

@@ -14,6 +14,8 @@ pub trait Vector: Copy {
     fn load(values: &[f32; LANES]) -> Self;
     /// Widens the low or the high bf16 of each pair.
     fn widen(pairs: &Pairs, high: bool) -> Self;
+    /// Takes finite f16 values.
+    fn from_halves(halves: &[u16; LANES]) -> Self;
     fn store(self, values: &mut [f32; LANES]);
     fn mul_add(self, factor: Self, sum: Self) -> Self;
 
@@ -39,7 +41,7 @@ enum Form {
 
 fn best_form() -> Form {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
         return if is_x86_feature_detected!("avx512f") { Form::Avx512 } else { Form::Avx2 };
     }
     Form::Portable
@@ -117,6 +119,13 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn from_halves(halves: &[u16; LANES]) -> Self {
+        // With the bits in their places, only the exponent's bias is left to mend.
+        let moved = |half: u32| f32::from_bits((half & 0x8000) << 16 | (half & 0x7fff) << 13);
+        Self(halves.map(|half| moved(half.into()) * (1u128 << 112) as f32))
+    }
+
+    #[inline(always)]
     fn store(self, values: &mut [f32; LANES]) {
         *values = self.0;
     }
@@ -134,7 +143,7 @@ mod x86 {
 
     use super::{Kernel, LANES, Pairs, Vector};
 
-    #[target_feature(enable = "avx2,fma")]
+    #[target_feature(enable = "avx2,fma,f16c")]
     pub fn on_avx2(kernel: impl Kernel) {
         kernel.run::<Avx2>()
     }
@@ -179,6 +188,13 @@ mod x86 {
         }
 
         #[inline(always)]
+        fn from_halves(halves: &[u16; LANES]) -> Self {
+            let parts = halves.as_ptr().cast::<__m128i>();
+            // SAFETY: both parts lie in `halves`.
+            unsafe { Self([_mm256_cvtph_ps(_mm_loadu_si128(parts)), _mm256_cvtph_ps(_mm_loadu_si128(parts.add(1)))]) }
+        }
+
+        #[inline(always)]
         fn store(self, values: &mut [f32; LANES]) {
             // SAFETY: both halves lie in `values`.
             unsafe {
@@ -200,7 +216,8 @@ mod x86 {
     struct Avx512(__m512);
 
     impl Vector for Avx512 {
-        const SUMS: usize = 24;
+        // Registers hold 24, but with its prefetches such a tile can run at half speed on Zen 5.
+        const SUMS: usize = 16;
 
         #[inline(always)]
         fn splat(value: f32) -> Self {
@@ -226,6 +243,12 @@ mod x86 {
                 };
                 Self(_mm512_castsi512_ps(wide))
             }
+        }
+
+        #[inline(always)]
+        fn from_halves(halves: &[u16; LANES]) -> Self {
+            // SAFETY: `halves` has a whole vector.
+            Self(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(halves.as_ptr().cast())) })
         }
 
         #[inline(always)]
