@@ -1,7 +1,9 @@
 //! Finds a model's files, in a folder or on the hub.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
@@ -11,6 +13,16 @@ use models::{Family, Fetch};
 
 /// `model` is a path, or `OWNER/NAME` on the hub with an optional path inside. Returns where it lies on this machine.
 pub fn gather(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
+    // Stages share models, each is asked for several times at start-up, and a client for the hub is slow to make.
+    static FOUND: Mutex<BTreeMap<(String, bool), (Family, PathBuf)>> = Mutex::new(BTreeMap::new());
+    let (mut found, key) = (FOUND.lock().expect("no holder panics"), (model.into(), random_weights));
+    if !found.contains_key(&key) {
+        found.insert(key.clone(), search(model, random_weights)?);
+    }
+    Ok(found[&key].clone())
+}
+
+fn search(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
     let local = || {
         let path = std::path::absolute(model)?;
         Family::gather(&Local, &only_voice(&path).unwrap_or(path), random_weights)

@@ -135,6 +135,8 @@ impl Window {
             } else {
                 self.extend(vocabulary.task(language, self.task.translate, self.timed));
                 (self.first_word, self.no_speech) = (Some(self.tokens.len()), score);
+                // With no token of a task, the first word is drawn from the start's row, which must be run again.
+                self.restarts += u64::from(self.tokens.last() == Some(&vocabulary.start));
             }
             return None;
         };
@@ -202,3 +204,6 @@ fn repeated_tail(text: &[u32]) -> usize {
     };
     (1..=text.len() / 3).find_map(tail).unwrap_or(0)
 }
+
+#[cfg(test)]
+mod tests;
