@@ -45,7 +45,8 @@ impl Session {
                 return self.hearing = Some(hearing);
             }
         }
-        let (Hearing { item_id, index, seconds, .. }, words) = (&hearing, hearing.words.trim());
+        let (Hearing { item_id, index, seconds, .. }, words) =
+            (&hearing, if output.is_ok() { hearing.words.trim() } else { "" });
         match output {
             Ok(_) => {
                 if self.settings.transcription.is_some() {

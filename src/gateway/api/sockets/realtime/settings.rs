@@ -64,7 +64,7 @@ pub struct Options {
     pub instructions: String,
     pub spoken: bool,
     pub codec: Codec,
-    voice: Value,
+    voice: String,
     pub speed: f64,
     tools: Vec<Map<String, Value>>,
     tool_choice: Value,
@@ -102,7 +102,10 @@ impl Options {
         }
         let mut output = audio.object("output")?.unwrap_or_default();
         set(&mut self.codec, output.object("format")?.map(Codec::read).transpose()?);
-        set(&mut self.voice, output.take::<Value>("voice")?.map(|voice| voice.get("id").unwrap_or(&voice).clone()));
+        if let Some(voice) = output.take::<Value>("voice")? {
+            let name = voice.get("id").unwrap_or(&voice).as_str();
+            self.voice = name.ok_or_else(|| output.invalid("voice", "must be a name"))?.into();
+        }
         set(&mut self.speed, output.within("speed", 0.25..=4.0)?);
         output.finish()
     }
@@ -147,7 +150,7 @@ impl Settings {
     pub fn new(model: String, abilities: Abilities) -> Self {
         let codec = Codec::Pcm(media::PCM_RATE);
         let (instructions, tools, max_tokens, chat_fields) = Default::default();
-        let (spoken, voice, speed, tool_choice) = (abilities.speaks, json!("default"), 1.0, json!("auto"));
+        let (spoken, voice, speed, tool_choice) = (abilities.speaks, "default".into(), 1.0, json!("auto"));
         let options =
             Options { model, instructions, spoken, codec, voice, speed, tools, tool_choice, max_tokens, chat_fields };
         Self { replies: true, codec, transcription: None, detection: Some(Detection::DEFAULT), options }

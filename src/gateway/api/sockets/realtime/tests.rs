@@ -174,7 +174,9 @@ fn a_reply_that_was_played_to_its_end_is_kept_whole() {
 #[test]
 fn old_turns_are_deleted_only_once_the_rest_is_known_to_fit() {
     let mut bench = Bench::new();
-    [("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c")].map(|(role, text)| bench.write(role, text));
+    for (role, text) in [("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c")] {
+        bench.write(role, text);
+    }
     let overflow = |param| Err(Fault::invalid(param, "takes too much of a context of 900"));
     let mut reply = bench.respond();
     for _ in 0..2 {
