@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from harness import CHAT, QWEN3_OMNI, ROOT, SPEECH, Failed, Server, user, wait_for
-from test_wan import model  # noqa: F401
 from traffic import events_of, fetch, joined
 
 SEED = int(os.environ.get("OMNISTAGE_CHAOS_SEED", 0))
@@ -107,7 +106,7 @@ def heal(server, frozen, count):
 
 @pytest.mark.parametrize("family", [voice, qwen3_omni, voxtral, wan])
 def test_every_request_is_whole_and_right_while_a_replica_is_left_and_fails_by_name_after(family, request):
-    arguments, stages, ask, tolerance = family(request.getfixturevalue("model" if family is wan else "tmp_path"))
+    arguments, stages, ask, tolerance = family(request.getfixturevalue("tiny_wan" if family is wan else "tmp_path"))
     draw = random.Random(f"{SEED} {family.__name__}")
     settings = [f"--set={stage}.{setting}" for stage in stages for setting in ("replicas=2", f"worker={stage}")]
     with Server(*arguments, *settings) as server:

@@ -9,13 +9,12 @@ import sys
 import openai
 import pytest
 import soundfile
-import test_wan
+from clips import probe
 from harness import ROOT, samples
 from livekit.agents import APIConnectOptions
 from livekit.plugins import openai as livekit
 
 LINE = "The library opens early on weekdays."
-model, wan = test_wan.model, test_wan.server
 
 
 @pytest.fixture
@@ -95,4 +94,4 @@ def test_the_voice_chat_example(voice, tmp_path):
 
 def test_the_video_example(wan, tmp_path):
     assert "completed 100%" in example(wan, "video.py", "a heron lands", tmp_path / "clip.mp4", "64x32")
-    assert test_wan.probe((tmp_path / "clip.mp4").read_bytes()) == ["h264,64,32,16/1,17"]
+    assert probe((tmp_path / "clip.mp4").read_bytes()) == ["h264,64,32,16/1,17"]

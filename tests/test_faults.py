@@ -108,6 +108,7 @@ def test_a_dead_or_frozen_worker_fails_its_requests_by_name_and_is_replaced():
     with Server("--set", "failover_seconds=0") as server:
         for stage, blow in [(stage, signal.SIGKILL) for stage in SPOKEN] + [("talker", signal.SIGSTOP)]:
             pid = server.stages(stage)[0]["pid"]
+            others = set(pids(server)) - {pid}
             with server.open(CHAT, ENDLESS) as response:
                 response.readline()
                 os.kill(pid, blow)
@@ -123,6 +124,7 @@ def test_a_dead_or_frozen_worker_fails_its_requests_by_name_and_is_replaced():
                 os.kill(pid, signal.SIGCONT)
             wait_for(lambda: server.open("/ready").status == 200)
             assert server.chat("Hi", modalities=["audio"], max_tokens=4)["choices"][0]["message"]["audio"]["data"]
+            assert others < set(pids(server)), "nothing else restarts"
 
 
 def test_a_request_begins_again_from_its_journal_on_another_replica():

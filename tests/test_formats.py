@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-import test_wan
+from clips import SMALL
 from harness import CHAT, SPEECH, Server, events, run, samples, user, wait_for
 from scipy.signal import correlate, resample_poly
 
@@ -27,7 +27,6 @@ FORMATS = {
     "wav": ("audio/wav", 22050, 0),
     "pcm": ("audio/pcm", 24000, 0),
 }
-model, omni = test_wan.model, test_wan.omni
 
 
 def decode(file, name, rate):
@@ -128,7 +127,7 @@ def test_run_writes_the_format_of_its_files_name(tmp_path):
 
 def test_a_narration_takes_speed_and_sample_rate(omni):
     def narration(**audio):
-        video = test_wan.SMALL | {"num_frames": 5}
+        video = SMALL | {"num_frames": 5}
         request = user("Hi", modalities=["audio", "video"], audio=audio, video=video, max_tokens=20, seed=1)
         file = base64.b64decode(omni.json(CHAT, request)["choices"][0]["message"]["video"]["data"])
         return len(decode(file, "mp4", audio["sample_rate"])) / audio["sample_rate"]

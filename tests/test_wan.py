@@ -15,58 +15,28 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
-from harness import CHAT, PROGRAM, ROOT, Server, check_conformance, events, reference_set, run, user, wait_for
+from clips import CLIP, IMAGE, IMAGES, JOBS, OMNI, SMALL, SYNC, probe
+from harness import CHAT, PROGRAM, Server, check_conformance, events, reference_set, run, user, wait_for
 
-JOBS, SYNC, IMAGES = "/v1/videos", "/v1/videos/sync", "/v1/images/generations"
-SMALL = {"size": "64x32", "num_inference_steps": 3}
-IMAGE = SMALL | {"prompt": "a heron lands", "seed": 3}
-CLIP = IMAGE | {"num_frames": 9}
 # It outlasts any test.
 ENDLESS = CLIP | {"size": "256x256", "num_frames": 61, "num_inference_steps": 1000}
-OMNI = ["--config", ROOT / "configs/omni.toml", "--random-weights"]
 FLOATS, STEPS = "omnistage_video_float_chunks_total", "omnistage_denoise_steps_total"
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wan")
-    transformer = {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 24, "freq_dim": 8, "text_dim": 16}
-    transformer |= {"in_channels": 4, "num_layers": 2, "rope_max_seq_len": 256, "eps": 1e-6}
-    text = {"vocab_size": 100, "eos_token_id": 1, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2}
-    text |= {"num_layers": 1, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
-    vae = {"z_dim": 4, "base_dim": 4, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 1}
-    vae |= {"temperal_downsample": [False, True, True], "latents_mean": [0, 1, 0, -1], "latents_std": [1, 2, 1, 0.5]}
-    files = {
-        "model_index.json": {},
-        "scheduler/scheduler_config.json": {"flow_shift": 3},
-        "text_encoder/config.json": text | {"layer_norm_epsilon": 1e-6},
-        "transformer/config.json": transformer,
-        "vae/config.json": vae,
-        # With random weights, only its name counts.
-        "rife/flownet.pkl": "",
-    }
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
-    return folder
-
-
-def serve(model, *settings, env=None):
-    return Server(model, "--random-weights", *(f"--set={setting}" for setting in settings), env=env)
+def serve(tiny_wan, *settings, env=None):
+    return Server(tiny_wan, "--random-weights", *(f"--set={setting}" for setting in settings), env=env)
 
 
 @pytest.fixture(scope="module")
-def server(model):
-    with serve(model, f"materializer.model={model / 'rife'}") as server:
-        yield server
+def server(wan):
+    return wan
 
 
 @pytest.fixture(scope="module")
-def omni(model):
-    with Server(model, *OMNI) as server:
-        yield server
+def model(tiny_wan):
+    return tiny_wan
 
 
 def frames(server, **fields):
@@ -79,11 +49,6 @@ def client(server):
 
 def finished(server, job):
     return wait_for(lambda: (now := server.json(f"{JOBS}/{job['id']}"))["completed_at"] and now)
-
-
-def probe(file, entries="codec_name,width,height,r_frame_rate,nb_frames"):
-    command = f"ffprobe -v error -of csv=p=0 -show_entries stream={entries} pipe:0".split()
-    return subprocess.run(command, input=file, capture_output=True, check=True).stdout.decode().split()
 
 
 def pixels(file):
@@ -145,13 +110,13 @@ def test_a_bad_request_is_refused_before_it_is_queued(server, path, change, para
     assert error["param"] == param and words in error["message"]
 
 
-def test_uint8_and_float_give_the_same_pixels_and_uint8_moves_a_quarter_of_the_bytes(model):
+def test_uint8_and_float_give_the_same_pixels_and_uint8_moves_a_quarter_of_the_bytes(tiny_wan):
     def clip_and_bytes(server):
         clip = frames(server)
         wait_for(lambda: server.metric("omnistage_chunks_sent_total", stage="decoder") == 4)
         return clip, server.metric("omnistage_tensor_bytes_sent_total", stage="decoder")
 
-    with serve(model) as reduced, serve(model, "decoder.options.uint8=false") as unreduced:
+    with serve(tiny_wan) as reduced, serve(tiny_wan, "decoder.options.uint8=false") as unreduced:
         (small, few), (large, many) = clip_and_bytes(reduced), clip_and_bytes(unreduced)
         assert np.array_equal(small, large) and small.shape == (9, 32, 64, 3) and 4 * small.size == 4 * few == many
         assert (reduced.metric(FLOATS), unreduced.metric(FLOATS, reason="disabled")) == (0, 3)
@@ -207,6 +172,21 @@ def test_a_short_job_overtakes_long_ones_which_wait_in_turn_and_stop_when_delete
     server.wait_until_idle()
 
 
+def test_a_jobs_progress_rises_and_deleting_it_queued_or_running_leaves_no_work_and_no_file(tiny_wan, tmp_path):
+    def progress():
+        return server.json(f"{JOBS}/{running['id']}")["progress"]
+
+    with serve(tiny_wan, env={"TMPDIR": str(tmp_path)}) as server:
+        running, queued = (server.json(JOBS, ENDLESS | {"size": "128x128", "num_frames": count}) for count in (33, 61))
+        first = wait_for(progress)
+        wait_for(lambda: progress() > first)
+        assert server.json(f"{JOBS}/{queued['id']}")["status"] == "queued"
+        assert all(client(server).videos.delete(job["id"]).deleted for job in (queued, running))
+        server.wait_until_idle()
+        assert server.metric(STEPS) < 1000
+        wait_for(lambda: not list(tmp_path.glob("omnistage-videos-*/*")))
+
+
 def test_eight_requests_at_once_get_what_each_gets_alone(server):
     def clip(seed):
         return frames(server, seed=seed, num_inference_steps=20 + seed).astype(int)
@@ -227,32 +207,32 @@ def test_images_are_one_frame_in_each_format(server):
     assert len(server.fetch(IMAGES, jpeg | {"output_compression": 20})) < len(server.fetch(IMAGES, jpeg))
 
 
-def test_jobs_expire_by_size_and_by_age_and_leave_no_file(model, tmp_path):
+def test_jobs_expire_by_size_and_by_age_and_leave_no_file(tiny_wan, tmp_path):
     def listed():
         return [job["id"] for job in server.json(JOBS)["data"]]
 
-    with serve(model, "video_keep_bytes=1", env={"TMPDIR": str(tmp_path)}) as server:
+    with serve(tiny_wan, "video_keep_bytes=1", env={"TMPDIR": str(tmp_path)}) as server:
         jobs = [finished(server, server.json(JOBS, CLIP)) for _ in range(2)]
         wait_for(lambda: listed() == [jobs[1]["id"]])
         [folder] = tmp_path.glob("omnistage-videos-*")
         assert folder.stat().st_mode & 0o777 == 0o700 and len(list(folder.iterdir())) == 1
     assert not list(tmp_path.iterdir())
-    with serve(model, "video_keep_seconds=1", env={"TMPDIR": str(tmp_path)}) as server:
+    with serve(tiny_wan, "video_keep_seconds=1", env={"TMPDIR": str(tmp_path)}) as server:
         server.json(JOBS, CLIP)
         wait_for(lambda: not listed())
         assert not list(tmp_path.glob("omnistage-videos-*/*"))
 
 
-def test_a_clip_that_would_not_fit_is_refused_and_those_that_fit_take_turns(model):
-    with serve(model, "decoder.options.memory_bytes=3000000") as server:
+def test_a_clip_that_would_not_fit_is_refused_and_those_that_fit_take_turns(tiny_wan):
+    with serve(tiny_wan, "decoder.options.memory_bytes=3000000") as server:
         assert "memory_bytes" in server.error(JOBS, CLIP | {"size": "128x64"})["message"]
         with ThreadPoolExecutor(4) as pool:
             assert [len(clip) for clip in pool.map(lambda _: frames(server), range(4))] == [9] * 4
 
 
-def test_a_request_whose_replica_dies_goes_on_from_a_recent_step_to_the_same_frames(model):
+def test_a_request_whose_replica_dies_goes_on_from_a_recent_step_to_the_same_frames(tiny_wan):
     long = {"size": "128x128", "num_inference_steps": 600}
-    with serve(model, "diffusion.worker=alone", "diffusion.replicas=2") as server, ThreadPoolExecutor() as pool:
+    with serve(tiny_wan, "diffusion.worker=alone", "diffusion.replicas=2") as server, ThreadPoolExecutor() as pool:
         wait_for(lambda: len(server.stages("diffusion")) == 2)
         resumed = pool.submit(frames, server, **long)
         done = wait_for(lambda: (steps := server.metric(STEPS)) > 20 and steps)
@@ -265,7 +245,7 @@ def test_a_request_whose_replica_dies_goes_on_from_a_recent_step_to_the_same_fra
         assert np.array_equal(resumed, frames(server, **long))
 
 
-def test_a_materializer_lost_in_mid_file_lets_an_array_go_on_and_breaks_an_mp4(model):
+def test_a_materializer_lost_in_mid_file_lets_an_array_go_on_and_breaks_an_mp4(tiny_wan):
     def read_with_a_loss(request):
         wait_for(lambda: len(server.stages("materializer")) == 2)
         # The file is more than the socket and the window hold, so it is unfinished until it is read.
@@ -276,24 +256,24 @@ def test_a_materializer_lost_in_mid_file_lets_an_array_go_on_and_breaks_an_mp4(m
             return response.read()
 
     array = CLIP | {"size": "128x128", "response_format": "npy_f32"}
-    with serve(model, "materializer.replicas=2") as server:
+    with serve(tiny_wan, "materializer.replicas=2") as server:
         assert read_with_a_loss(array) == server.fetch(SYNC, array)
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):
             read_with_a_loss(CLIP | {"size": "384x384", "num_frames": 17, "num_inference_steps": 1, "fps": 1})
 
 
-def test_a_failing_ffmpeg_fails_its_job_alone(model, tmp_path):
-    with serve(model, env=with_ffmpeg(tmp_path, "echo no encoder >&2; exit 1")) as server:
+def test_a_failing_ffmpeg_fails_its_job_alone(tiny_wan, tmp_path):
+    with serve(tiny_wan, env=with_ffmpeg(tmp_path, "echo no encoder >&2; exit 1")) as server:
         job = finished(server, server.json(JOBS, CLIP))
         assert job["status"] == "failed" and "no encoder" in job["error"]["message"]
         assert server.error(f"{JOBS}/{job['id']}/content", status=422) and server.error(SYNC, CLIP, status=500)
         assert len(frames(server)) == 9
 
 
-def test_health_and_speech_go_on_while_ffmpeg_holds_up_a_clip(model, tmp_path):
+def test_health_and_speech_go_on_while_ffmpeg_holds_up_a_clip(tiny_wan, tmp_path):
     script = f'while [ -e {tmp_path}/hold ]; do sleep 0.05; done; exec ffmpeg "$@"'
     (tmp_path / "hold").touch()
-    with Server(model, *OMNI, env=with_ffmpeg(tmp_path, script)) as server:
+    with Server(tiny_wan, *OMNI, env=with_ffmpeg(tmp_path, script)) as server:
         job = server.json(JOBS, CLIP | {"size": "256x256", "num_frames": 17})
         # These frames are more than a pipe holds.
         wait_for(lambda: server.metric("omnistage_inbox_bytes", stage="materializer") > 0)
@@ -324,8 +304,8 @@ def test_a_chat_reply_is_spoken_and_filmed_into_one_mp4(omni):
     omni.wait_until_idle()
 
 
-def test_run_writes_a_clip_with_a_progress_bar_or_an_image(model, tmp_path):
-    arguments = ["run", "a heron", "--model", model, "--random-weights", "--field", "size=64x32"]
+def test_run_writes_a_clip_with_a_progress_bar_or_an_image(tiny_wan, tmp_path):
+    arguments = ["run", "a heron", "--model", tiny_wan, "--random-weights", "--field", "size=64x32"]
     screen, terminal = pty.openpty()
     command = [PROGRAM, *arguments, "--field", "num_frames=8", "-o", tmp_path / "clip.mp4"]
     with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:

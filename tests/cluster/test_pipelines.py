@@ -6,9 +6,9 @@ import shlex
 import tomllib
 
 import pytest
+from clips import SMALL, probe
 from containers import Project
 from harness import CHAT, ROOT, user
-from test_wan import SMALL, model, probe  # noqa: F401
 
 
 @pytest.mark.parametrize("override", sorted(ROOT.glob("docker-compose.*.yml")), ids=lambda file: file.name)
@@ -33,14 +33,14 @@ def test_the_image_gets_the_libtorch_that_the_set_up_does():
     assert pins("Dockerfile") == pins("scripts/setup.sh")
 
 
-def test_the_omni_pipeline_speaks_and_films_a_reply_with_random_weights(alone, model, tmp_path):  # noqa: F811
-    model.chmod(0o755)
+def test_the_omni_pipeline_speaks_and_films_a_reply_with_random_weights(alone, tiny_wan, tmp_path):
+    tiny_wan.chmod(0o755)
     pipeline = (ROOT / "configs/omni.toml").read_text().replace("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "/tiny")
     (tmp_path / "omni.toml").write_text("random_weights = true\n" + pipeline)
     (tmp_path / "omni.toml").chmod(0o644)
     with Project(tmp_path, ROOT / "docker-compose.omni.yml") as project:
         services = project.config()["services"]
-        mounts = {"volumes": [f"{tmp_path}/omni.toml:/pipeline.toml:ro", f"{model}:/tiny:ro"]}
+        mounts = {"volumes": [f"{tmp_path}/omni.toml:/pipeline.toml:ro", f"{tiny_wan}:/tiny:ro"]}
         project.override(json.dumps({"services": dict.fromkeys(services, mounts)}))
         on_the_cpu = json.dumps([word.replace("cuda", "cpu") for word in services["diffusion"]["command"]])
         project.override(f"services: {{diffusion: {{command: {on_the_cpu}, gpus: !reset []}}}}")
