@@ -64,7 +64,7 @@ async function refresh() {
   if (!$("#speech").hidden) await loadVoices();
   if (!$("#video").hidden) await refreshClips();
   if (missing.length) showStatus("waiting", `Waiting for ${missing.map(({ name }) => name).join(", ")}`);
-  else showStatus("ready", `Ready: ${count(stages.length, "stage")}, ${count(data.length, "replica")}`);
+  else showStatus("ready", `Ready, ${count(data.length, "replica")}`);
 }
 
 (async function poll() {

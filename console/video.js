@@ -2,7 +2,7 @@
 
 import { json, request } from "./api.js";
 import { $, count, html, reporting, setText, showList } from "./dom.js";
-import { traceButton } from "./trace.js";
+import { showTrace, traceButton } from "./trace.js";
 
 const [panel, form, clips] = [$("#video"), $("#video form"), $("#clips")];
 
@@ -53,6 +53,8 @@ function createClip({ id, prompt, size, num_frames, fps, adjustments }) {
 form.onsubmit = reporting(panel, async () => {
   const given = [...form.elements].filter(({ name, value }) => name && value);
   const body = Object.fromEntries(given.map(({ name, type, value }) => [name, type === "number" ? +value : value]));
-  awaited.add((await json("v1/videos", { body })).id);
+  const { id } = await json("v1/videos", { body });
+  awaited.add(id);
+  showTrace(id.replace("video_", ""));
   await refreshClips();
 });

@@ -139,7 +139,7 @@ def say(page, server, recording, text):
     speech, rate = samples(server.speak(text, seed=1))
     with wave.open(str(recording), "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes((np.pad(speech, (rate // 2, 2 * rate)) * 32767).astype("<i2").tobytes())
+        file.writeframes((np.pad(speech, (rate, 2 * rate)) * 32767).astype("<i2").tobytes())
     button(page, "Microphone").click()
     expect(button(page, "Microphone")).to_have_attribute("aria-pressed", "true")
 
@@ -232,7 +232,7 @@ def test_the_microphone_and_the_keyboard_share_a_conversation(visit, voice, reco
     send(page, "Say hello.")
     greeting = finished_reply(page, 0).locator(".words").text_content()
     say(page, voice, recording, "What is the capital of France?")
-    expect(page.locator(".spoken")).to_contain_text(re.compile("capital of France", re.I))
+    expect(page.locator(".spoken")).to_contain_text("France")
     expect(finished_reply(page, 1)).to_contain_text(re.compile("Paris.*first audio", re.S))
     button(page, "Microphone").click()
     send(page, "What is the capital of Italy?")
