@@ -246,6 +246,7 @@ impl Dispatcher {
     fn answer(&mut self, link: LinkId, id: RequestId, body: Body) {
         let ticket = id.number;
         let Some(session) = self.sessions.get_mut(&ticket).filter(|session| session.id == id) else { return };
+        let has_started = session.is_running();
         match (body, session.bookings.iter_mut().enumerate().find(|(_, booking)| booking.link == link)) {
             (Body::Drew(codes), Some((leg, _))) => session.legs[leg].job.codes.push(codes),
             (Body::Granted, Some((_, booking))) if !booking.granted => {
@@ -254,7 +255,7 @@ impl Dispatcher {
                     self.start(ticket);
                 }
             }
-            (Body::Done, Some((_, booking))) if booking.granted && !booking.done => {
+            (Body::Done, Some((_, booking))) if has_started && !booking.done => {
                 booking.done = true;
                 self.replicas.entry(link).and_modify(|replica| replica.held -= 1);
             }

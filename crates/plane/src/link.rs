@@ -161,7 +161,10 @@ impl Link {
         if buffer.is_empty() && data.len() == missing {
             tensor.data = data;
         } else {
-            buffer.reserve_exact(missing);
+            // Room is made in few steps, but never far ahead of the bytes that have come.
+            if buffer.capacity() < buffer.len() + data.len() {
+                buffer.reserve_exact(missing.min(16 * (buffer.len() + data.len())));
+            }
             buffer.extend_from_slice(&data);
             if data.len() == missing {
                 tensor.data = std::mem::take(&mut buffer).into();
@@ -281,6 +284,25 @@ mod tests {
             send(&mut far, now + ahead + 100_000, &mut near, now + 100_000 + back);
             assert!(tick < 8 || near.skew.offset().abs_diff(ahead as i64) < 200, "at tick {tick}");
         }
+    }
+
+    #[test]
+    fn the_largest_header_that_is_sent_is_read() {
+        let (mut sender, mut receiver) = pair();
+        let job = Box::new(Job { journal: vec![0; MAX_FRAME_BYTES - 200], ..Job::default() });
+        let body = Body::Reserve { job, inputs: Vec::new(), resumed: false };
+        let message = Message::Request { id: RequestId { number: 1, attempt: 0 }, trace: Trace::default(), body };
+        sender.send(message.clone()).unwrap();
+        assert!(deliver(&mut receiver, sender.poll(Instant::now()).unwrap()).unwrap() == Some(message));
+    }
+
+    #[test]
+    fn a_tensors_claimed_size_takes_no_memory_until_its_bytes_come() {
+        let (mut message, (_, mut receiver)) = (data(1, 0), pair());
+        message.tensors_mut()[0].shape = vec![MAX_TENSOR_BYTES as u32];
+        let (part, fragment) = (Part::Message(message).encode(), vec![0; MAX_FRAME_BYTES].into());
+        assert!(deliver(&mut receiver, Packet::new(Stamp::default(), &part, Some(fragment))).unwrap().is_none());
+        assert!(receiver.partial.values().all(|(_, buffer)| buffer.capacity() <= 16 * MAX_FRAME_BYTES));
     }
 
     #[test]

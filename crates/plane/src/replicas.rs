@@ -44,7 +44,7 @@ pub fn pick(replicas: &Replicas, Wish { stage, input, ticket, resumed, avoid }: 
         .peekable();
     ready.peek().ok_or_else(|| Fault::unavailable(stage, "has no ready replica"))?;
     let roomy: Vec<_> = ready.filter(|(_, replica)| replica.held < replica.hello.limit(resumed)).collect();
-    let load = |replica: &Replica| replica.held.max(replica.load.running + replica.load.waiting);
+    let load = |replica: &Replica| replica.held.max(replica.load.running.saturating_add(replica.load.waiting));
     let least = roomy.iter().map(|(_, replica)| load(replica)).min().ok_or_else(|| Fault::busy(stage))?;
     let opening = (roomy.len() > 1).then(|| opening(input)).flatten();
     let (key, slack) = opening.map_or((ticket, 0), |opening| (opening, AFFINITY_SLACK));
