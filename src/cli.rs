@@ -210,6 +210,5 @@ impl Secret {
 }
 
 fn read_secret(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').trim().into())
+    Ok(compute::read_text(path)?.trim().into())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -10,6 +11,9 @@ use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 use models::{Family, Fetch};
+
+/// How the stand-in for a large file begins, in a clone that was made without Git LFS.
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// `model` is a path, or `OWNER/NAME` on the hub with an optional path inside. Returns where it lies on this machine.
 pub fn gather(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
@@ -71,7 +75,12 @@ struct Local;
 
 impl Fetch for Local {
     fn find(&self, name: &Path) -> Result<Option<PathBuf>> {
-        Ok(name.is_file().then(|| name.into()))
+        let (is_file, mut start) = (name.is_file(), [0; LFS_POINTER.len()]);
+        if is_file && File::open(name).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == LFS_POINTER
+        {
+            bail!("{} is only a Git LFS pointer; run `git lfs pull` in its folder", name.display());
+        }
+        Ok(is_file.then(|| name.into()))
     }
 }
 

@@ -24,14 +24,8 @@ struct Load<'a> {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let mut prompts = Vec::new();
     if let Some(path) = &arguments.prompts {
-        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        prompts.extend(
-            text.trim_start_matches('\u{feff}')
-                .lines()
-                .map(str::trim)
-                .filter(|line| !line.is_empty())
-                .map(String::from),
-        );
+        let text = compute::read_text(path)?;
+        prompts.extend(text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()).map(String::from));
         ensure!(!prompts.is_empty(), "{} has no prompt", path.display());
     }
     let extra =

@@ -37,7 +37,7 @@ impl Pipeline {
             model.map(|model| hub::gather(model, options.random_weights)).transpose()?.map(|(family, _)| family);
         let origin = options.config.as_ref().map_or("the pipeline".into(), |path| path.display().to_string());
         let mut config = match &options.config {
-            Some(path) => read(path).with_context(|| format!("cannot read {origin}"))?,
+            Some(path) => read(path)?,
             None => toml::from_str(family.map_or(DEFAULT, |family| family.pipeline()))?,
         };
         if let Some((model, family)) = model.zip(family) {
@@ -141,12 +141,11 @@ impl Pipeline {
 
 /// A model's path may be relative to the file.
 fn read(path: &Path) -> Result<Config> {
-    let mut config: Config = toml::from_str(&std::fs::read_to_string(path)?)?;
+    let text = compute::read_text(path)?;
+    let mut config: Config = toml::from_str(&text).with_context(|| format!("cannot read {}", path.display()))?;
     for model in config.stages.values_mut().filter_map(|stage| stage.model.as_mut()) {
-        let beside = path.with_file_name("").join(&model);
-        if hub::is_local(&beside) {
-            *model = beside.to_string_lossy().into();
-        }
+        let beside = path.with_file_name("").join(model.trim());
+        *model = if hub::is_local(&beside) { beside.to_string_lossy().into() } else { model.trim().into() };
     }
     Ok(config)
 }

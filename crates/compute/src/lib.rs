@@ -21,6 +21,7 @@ mod pickle;
 mod placement;
 mod sampling;
 mod staged;
+mod text;
 mod transformer;
 mod weights;
 
@@ -40,8 +41,14 @@ pub use pickle::read_torch_file;
 pub use placement::Placement;
 pub use sampling::{Draws, Sampler, Strategy};
 pub use staged::Staged;
+pub use text::read_text;
 pub use transformer::{Layer, Transformer};
 pub use weights::{Checkpoint, Weights};
 
+#[cfg(test)]
+#[path = "../../../fuzz/src/fuzzing.rs"]
+mod fuzzing;
+#[cfg(test)]
+mod pickle_properties;
 #[cfg(test)]
 mod testing;

@@ -54,9 +54,9 @@ impl Checkpoint {
 
     /// The names of the files that an index lists.
     pub fn shards(index: &Path) -> Result<BTreeSet<String>> {
+        let text = crate::read_text(index)?;
         let read = || -> Result<_> {
-            let files: BTreeSet<_> =
-                serde_json::from_slice::<Index>(&std::fs::read(index)?)?.weight_map.into_values().collect();
+            let files: BTreeSet<_> = serde_json::from_str::<Index>(&text)?.weight_map.into_values().collect();
             ensure!(files.iter().all(|file| !file.contains('/')), "a shard lies outside the index's folder");
             Ok(files)
         };

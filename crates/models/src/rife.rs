@@ -234,7 +234,8 @@ mod tests {
     use compute::{Noise, Placement};
 
     use super::*;
-    use crate::wan::testing::{distance, reference};
+    use crate::files::reference;
+    use crate::wan::testing::distance;
 
     fn run(rife: &Rife, mut state: Interpolation, clip: &Tensor, chunk: i64) -> Tensor {
         tch::set_num_threads(1);

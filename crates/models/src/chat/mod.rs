@@ -13,7 +13,7 @@ mod vocabulary;
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use compute::Strategy;
 use plane::{CHUNK_OVERHEAD, Fault, Input, Job, Sampling, ToolCall, Turn};
 use serde::Deserialize;
@@ -26,7 +26,7 @@ pub use reply::Reply;
 pub(crate) use template::{TOOL_TEMPLATE, Template};
 pub(crate) use vocabulary::{byte_level_tokenizer, made_up_tokenizer};
 
-use crate::files::read_optional_json;
+use crate::files::{read_optional_json, read_tokenizer};
 use calls::Calls;
 
 const DEFAULT_MAX_TOKENS: usize = 2048;
@@ -74,11 +74,7 @@ impl ChatFormat {
         let path = folder.join("tokenizer.json");
         let (tokenizer, template) = match made_up && !path.exists() {
             true => (made_up_tokenizer(vocabulary, &[])?, Template::plain()?),
-            false => {
-                let tokenizer =
-                    tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()));
-                (tokenizer?, Template::load(folder)?)
-            }
+            false => (read_tokenizer(&path)?, Template::load(folder)?),
         };
         Self::new(folder, (tokenizer, template), eos, vocabulary, context)
     }

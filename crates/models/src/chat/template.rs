@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use compute::read_text;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
@@ -27,13 +28,9 @@ impl Template {
     pub fn load(folder: &Path) -> Result<Self> {
         let (config_path, own_path) = (folder.join("tokenizer_config.json"), folder.join("chat_template.jinja"));
         let config: Map<String, Value> = read_json(&config_path)?;
-        let read = |path: &Path| {
-            let source = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
-            source.map(|source| source.trim_start_matches('\u{feff}').to_owned())
-        };
         let (source, for_tools, path) = if own_path.exists() {
             let for_tools = Some(folder.join(TOOL_TEMPLATE)).filter(|path| path.exists());
-            (read(&own_path)?, for_tools.as_deref().map(read).transpose()?, own_path)
+            (read_text(&own_path)?, for_tools.as_deref().map(read_text).transpose()?, own_path)
         } else {
             // A model with a processor keeps the template in a file of the processor's.
             let processors = folder.join("chat_template.json");
@@ -51,6 +48,7 @@ impl Template {
             let source = named("default").with_context(|| format!("{} has no `chat_template`", config_path.display()));
             (source?, named("tool_use"), config_path)
         };
+        ensure!(!source.trim().is_empty(), "the chat template in {} is empty", path.display());
         // A token is a string, or an object that has it as its content.
         let tokens = config.iter().filter(|(key, _)| key.ends_with("_token"));
         let tokens = tokens

@@ -18,8 +18,8 @@ pub fn byte_level_tokenizer(folder: &Path, pieces: &str) -> Result<Tokenizer> {
     }
     let added = read_json::<Config>(&folder.join("tokenizer_config.json"))?.added_tokens_decoder.into_iter();
     let added = added.map(|(id, token)| token.into_iter().chain([("id".into(), id.into())]).collect::<Map<_, _>>());
-    let (vocabulary, path) = (read_json::<Value>(&folder.join("vocab.json"))?, folder.join("merges.txt"));
-    let merges = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    let vocabulary = read_json::<Value>(&folder.join("vocab.json"))?;
+    let merges = compute::read_text(&folder.join("merges.txt"))?;
     let merges: Vec<_> = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     let split = json!({"type": "Split", "pattern": {"Regex": pieces}, "behavior": "Isolated", "invert": false});

@@ -6,6 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::backbone::Step;
 use super::*;
+use crate::files::reference;
 use crate::wire::Outgoing;
 use crate::{Autoregressive, Model, Options, Output, Sequence, Streaming};
 
@@ -13,12 +14,6 @@ type Tensors = BTreeMap<String, Tensor>;
 
 fn own(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/qwen3_omni").join(name)
-}
-
-/// None skips a test.
-fn reference(name: &str) -> Option<PathBuf> {
-    let root = std::env::var_os("OMNISTAGE_REFERENCE").map_or_else(|| own("../../../shared"), PathBuf::from);
-    Some(root.join(name)).filter(|path| path.exists())
 }
 
 fn spec(path: PathBuf, placement: Placement) -> Spec {

@@ -1,7 +1,6 @@
 //! The models without their actors, on a tiny config with random weights.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use compute::{BLOCK, History, Noise, Placement, Span};
 use plane::{Ending, Finish, Input, Job, Need, Payload, Sampling, Speech, Work};
@@ -13,7 +12,7 @@ use super::network::{END_AUDIO, Network};
 use super::speaking::Speaking;
 use super::talker::Talker;
 use super::*;
-use crate::files::read_json;
+use crate::files::{read_json, reference};
 use crate::wire::Outgoing;
 use crate::{Autoregressive, Model, Sequence, Streaming};
 
@@ -177,16 +176,6 @@ fn on_cuda_graphs_keep_the_codes_and_the_waveform() {
     placement.claim_thread(1).unwrap();
     check_codes(placement);
     check_waveform(placement);
-}
-
-/// A file of the reference material, which is not part of the project.
-fn reference(name: &str) -> Option<PathBuf> {
-    let beside = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared");
-    let path = PathBuf::from(std::env::var("OMNISTAGE_REFERENCE").unwrap_or(beside.into())).join(name);
-    if !path.exists() {
-        eprintln!("skipped: there is no {}", path.display());
-    }
-    path.exists().then_some(path)
 }
 
 #[test]

@@ -10,6 +10,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::{Config, TEXT_ROWS, TOKENIZER};
 use crate::Spec;
+use crate::files::read_tokenizer;
 
 /// One repair can expose another, as in `&amp;rsquo;`. The bound keeps cleaning linear in the text's length.
 const REPAIR_PASSES: usize = 8;
@@ -30,9 +31,7 @@ pub struct Prompter {
 
 impl Prompter {
     pub fn load(spec: &Spec, config: &Config) -> Result<Self> {
-        let path = spec.path.join(TOKENIZER);
-        let read = || tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()));
-        let tokenizer = (!spec.random_weights).then(read).transpose()?;
+        let tokenizer = (!spec.random_weights).then(|| read_tokenizer(&spec.path.join(TOKENIZER))).transpose()?;
         Ok(Self { tokenizer, vocabulary: config.text.vocab_size.try_into()?, end: config.text.eos_token_id })
     }
 

@@ -6,10 +6,10 @@ use compute::{Checkpoint, Placement};
 use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 
-use super::testing::{Pipeline, distance, reference};
+use super::testing::{Pipeline, distance};
 use super::transformer::Transformer;
 use super::{Config, Options, Size, TextEncoder, Vae};
-use crate::files::read_json;
+use crate::files::{read_json, reference};
 
 fn matches_diffusers(set: &str, placement: Placement) {
     let Some(folder) = reference(&format!("fixtures/{set}")) else { return };

@@ -9,16 +9,6 @@ use super::{Config, Denoiser, Denoising, Options, Prompter, TextEncoder, Vae};
 use crate::video::Consumers;
 use crate::{Fetch, Spec};
 
-/// A path in the reference folder. Without it, the test that asks has nothing to check.
-pub fn reference(name: &str) -> Option<PathBuf> {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
-    let path = std::env::var_os("OMNISTAGE_REFERENCE").map_or_else(beside, PathBuf::from).join(name);
-    if !path.exists() {
-        eprintln!("skipped: {} is missing", path.display());
-    }
-    path.exists().then_some(path)
-}
-
 /// The largest difference between two tensors of one shape.
 #[track_caller]
 pub fn distance(actual: &Tensor, expected: &Tensor) -> f64 {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use plane::{CHUNK_OVERHEAD, Fault};
 use serde::Deserialize;
 use tch::Tensor;
@@ -13,7 +13,7 @@ use super::network::Config;
 use super::{SECOND, WINDOW};
 use crate::Spec;
 use crate::chat::made_up_tokenizer;
-use crate::files::read_optional_json;
+use crate::files::{read_optional_json, read_tokenizer};
 
 /// The samples from one timestamp to the next.
 const TICK: usize = SECOND / 50;
@@ -47,12 +47,9 @@ impl Vocabulary {
         let (first_task, context) = (timestamps.start.saturating_sub(6), config.max_target_positions as usize);
         ensure!(end < start && start < first_task && context >= 16, "config.json does not have Whisper's token layout");
         ensure!(spec.cache_tokens >= context, "`cache_tokens` must be at least {context}");
-        let path = spec.path.join("tokenizer.json");
         let tokenizer = match spec.random_weights {
             true => made_up_tokenizer(size as usize, &[])?,
-            false => {
-                tokenizers::from_file(&path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?
-            }
+            false => read_tokenizer(&spec.path.join("tokenizer.json"))?,
         };
         let generation: GenerationConfig = read_optional_json(&spec.path.join("generation_config.json"))?;
         Ok(Self {
