@@ -38,6 +38,7 @@ soak: build
 lint:
 	@scripts/setup.sh python
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --release --locked --all-targets -- -D warnings
 	cd packaging && cargo fmt --check && OMNISTAGE_PREBUILT=/bin/true cargo clippy --locked -- -D warnings
 	.venv/bin/ruff check .

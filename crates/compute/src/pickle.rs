@@ -4,12 +4,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use tch::{Kind, Tensor};
 use zip::ZipArchive;
+
+/// Longer than any shape or call. A pickle can use one tuple many times, so each use must be cheap.
+const MAX_TUPLE: usize = 16;
 
 /// The tensors of a saved state dict, on the CPU. A file of one bare tensor gives it the empty name.
 pub fn read_torch_file(path: &Path) -> Result<BTreeMap<String, Tensor>> {
@@ -17,14 +20,16 @@ pub fn read_torch_file(path: &Path) -> Result<BTreeMap<String, Tensor>> {
     open().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn read(file: impl Read + Seek) -> Result<BTreeMap<String, Tensor>> {
-    let mut archive = ZipArchive::new(file).context("it is not the zip archive that torch.save writes")?;
+pub fn read(mut file: impl Read + Seek) -> Result<BTreeMap<String, Tensor>> {
+    let mut unread = file.seek(SeekFrom::End(0))?;
+    let mut archive =
+        ZipArchive::new(file).context("it is incomplete, or is not the zip archive that torch.save writes")?;
     let names = archive.file_names().collect::<Result<Vec<_>, _>>()?;
     let root = names.iter().find_map(|name| name.strip_suffix("/data.pkl")).context("it has no data.pkl")?.to_owned();
     let mut entry = |name: &str| -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         let mut file = archive.by_name(&format!("{root}/{name}")).with_context(|| format!("it lacks {name}"))?;
-        file.read_to_end(&mut bytes)?;
+        unread = unread.checked_sub(file.read_to_end(&mut bytes)? as u64).context("its entries overlap")?;
         Ok(bytes)
     };
     let program = entry("data.pkl")?;
@@ -33,18 +38,21 @@ fn read(file: impl Read + Seek) -> Result<BTreeMap<String, Tensor>> {
     match &reader.values[saved] {
         Value::Tensor(tensor) => Ok([(String::new(), tensor.shallow_clone())].into()),
         Value::Dict(items) => {
-            let named = |&[key, value]: &[usize; 2]| match (&reader.values[key], &reader.values[value]) {
-                (Value::Text(name), Value::Tensor(tensor)) => Ok((name.to_string(), tensor.shallow_clone())),
-                (key, _) => bail!("its entry {key:?} is no named tensor"),
-            };
-            items.as_chunks().0.iter().map(named).collect()
+            let mut tensors = BTreeMap::new();
+            for &[key, value] in items.as_chunks().0 {
+                let (Value::Text(name), Value::Tensor(tensor)) = (&reader.values[key], &reader.values[value]) else {
+                    let name = if let Value::Text(name) = reader.values[key] { name } else { "" };
+                    bail!("its entry `{name}` is no named tensor")
+                };
+                ensure!(tensors.insert(name.to_string(), tensor.shallow_clone()).is_none(), "it has `{name}` twice");
+            }
+            Ok(tensors)
         }
         _ => bail!("it holds neither a tensor nor a state dict"),
     }
 }
 
 /// Containers hold indices into [`Reader::values`], so no file can make them recurse or multiply.
-#[derive(Debug)]
 enum Value<'a> {
     Integer(i64),
     Text(&'a str),
@@ -86,7 +94,9 @@ impl<'a> Reader<'a> {
                 b'N' | 0x88 | 0x89 => Value::Ignored,
                 b'}' => Value::Dict(Vec::new()),
                 b')' => Value::Tuple(Vec::new()),
-                b't' => Value::Tuple(self.pop_to_mark()?),
+                b't' => {
+                    Value::Tuple(Some(self.pop_to_mark()?).filter(|items| items.len() <= MAX_TUPLE).context(DAMAGED)?)
+                }
                 short_tuple @ 0x85..=0x87 => Value::Tuple(self.pop(usize::from(short_tuple - 0x84))?),
                 b'c' => self.global()?,
                 b'Q' => self.storage(entry)?,
@@ -163,7 +173,9 @@ impl<'a> Reader<'a> {
                 [Value::Tensor(storage), Value::Integer(offset), Value::Tuple(shape), Value::Tuple(strides), ..],
             ) => {
                 let view = storage.f_as_strided(self.integers(shape)?, self.integers(strides)?, *offset);
-                Ok(Value::Tensor(view.ok().context("a tensor lies outside its storage")?))
+                // With a stride of zero, one stored value could stand for more than any memory holds.
+                let view = view.ok().filter(|view| view.numel() <= storage.numel());
+                Ok(Value::Tensor(view.context("a tensor lies outside its storage")?))
             }
             _ => bail!(DAMAGED),
         }
@@ -207,53 +219,3 @@ impl<'a> Reader<'a> {
 }
 
 const DAMAGED: &str = "its pickle is damaged";
-
-#[cfg(test)]
-mod tests {
-    use std::io::{Cursor, Write};
-
-    use zip::ZipWriter;
-    use zip::write::SimpleFileOptions;
-
-    use super::*;
-
-    /// From `torch.save`: the state dict of `Linear(2, 2)`, as a transposed `weight` and a `bias` on one storage.
-    const STATE_DICT: &[u8] = b"\
-        \x80\x02ccollections\nOrderedDict\nq\x00)Rq\x01(X\x06\x00\x00\x00weightq\x02ctorch._utils\n_rebuild_tenso\
-        r_v2\nq\x03((X\x07\x00\x00\x00storageq\x04ctorch\nFloatStorage\nq\x05X\x01\x00\x00\x000q\x06X\x03\x00\x00\
-        \x00cpuq\x07K\x06tq\x08QK\x00K\x02K\x02\x86q\x09K\x01K\x02\x86q\n\x89h\x00)Rq\x0btq\x0cRq\x0dX\x04\x00\x00\
-        \x00biasq\x0eh\x03((h\x04h\x05h\x06h\x07K\x06tq\x0fQK\x04K\x02\x85q\x10K\x01\x85q\x11\x89h\x00)Rq\x12tq\x13\
-        Rq\x14u}q\x15X\x09\x00\x00\x00_metadataq\x16h\x00)Rq\x17X\x00\x00\x00\x00q\x18}q\x19X\x07\x00\x00\x00vers\
-        ionq\x1aK\x01sssb.";
-
-    fn read_with(program: &[u8], storage: &[f32]) -> Result<BTreeMap<String, Tensor>> {
-        let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
-        for (name, bytes) in [("any/data.pkl", program), ("any/data/0", bytemuck::cast_slice(storage))] {
-            archive.start_file(name, SimpleFileOptions::default())?;
-            archive.write_all(bytes)?;
-        }
-        read(archive.finish()?)
-    }
-
-    #[test]
-    fn a_state_dict_gives_its_views_by_name() {
-        let tensors = read_with(STATE_DICT, &[0.0, 1.0, 2.0, 3.0, 4.0, 5.0]).unwrap();
-        assert_eq!(tensors.len(), 2);
-        assert_eq!(tensors["weight"], Tensor::from_slice2(&[[0f32, 2.0], [1.0, 3.0]]));
-        assert_eq!(tensors["bias"], Tensor::from_slice(&[4f32, 5.0]));
-    }
-
-    #[test]
-    fn other_objects_and_damaged_files_are_errors() {
-        let problem = |program, storage| read_with(program, storage).unwrap_err().to_string();
-        assert!(problem(b"\x80\x02cdatetime\ndate\n)R.", &[]).contains("`datetime.date`"));
-        assert!(problem(STATE_DICT, &[0.0; 5]).contains("20 bytes for 6 values"));
-        for index in 0..STATE_DICT.len() {
-            assert!(read_with(&STATE_DICT[..index], &[0.0; 6]).is_err());
-            let mut changed = STATE_DICT.to_vec();
-            changed[index] ^= 0x10;
-            let tensors = read_with(&changed, &[1.0; 6]).unwrap_or_default();
-            assert!(tensors.values().all(|tensor| tensor.equal(&tensor.ones_like())));
-        }
-    }
-}

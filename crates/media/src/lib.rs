@@ -4,6 +4,9 @@
 mod audio;
 pub mod decode;
 mod ffmpeg;
+#[cfg(test)]
+#[path = "../../../fuzz/src/fuzzing.rs"]
+mod fuzzing;
 mod mp4;
 pub mod npy;
 mod resampler;

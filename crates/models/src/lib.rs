@@ -4,6 +4,9 @@ mod breaks;
 pub mod chat;
 mod family;
 mod files;
+#[cfg(test)]
+#[path = "../../../fuzz/src/fuzzing.rs"]
+mod fuzzing;
 pub mod llama;
 mod mel;
 mod model;

@@ -3,6 +3,9 @@
 //! An error continues a sentence that starts with the file's name.
 
 mod ffmpeg;
+mod pcm16;
+#[cfg(test)]
+mod pcm16_properties;
 mod sound;
 mod still;
 mod video;

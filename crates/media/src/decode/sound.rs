@@ -1,13 +1,13 @@
 //! Sound in any container, mixed down and resampled. It is read a piece at a time, so its length costs no memory.
 
-use std::io::{BufReader, Read, Seek, Take};
+use std::fs::File;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tempfile::NamedTempFile;
 
 use super::ffmpeg::{Conversion, Upload};
+use super::pcm16::Pcm16;
 use super::{MAX_SECONDS, check_duration};
-use crate::resampler::Resampler;
 
 const BLOCK_BYTES: usize = 64 << 10;
 /// Asking a header for its length takes a process of its own, which a sound shorter than this is spared.
@@ -33,14 +33,14 @@ pub struct Recording {
 
 enum Source {
     /// Starting ffmpeg takes longer than a model takes to answer, so what most clients send is read here.
-    Wav(Box<Pcm16>),
+    Wav(Box<Pcm16<File>>),
     Ffmpeg(Conversion),
 }
 
 impl Recording {
     pub fn open(file: NamedTempFile, rate: u32, max_seconds: f64) -> Result<Self> {
         ensure!(file.as_file().metadata()?.len() > 0, "is empty");
-        let (wav, upload) = (Pcm16::open(&file, rate), Upload { file, max_seconds });
+        let (wav, upload) = (Pcm16::open(file.reopen()?, rate), Upload { file, max_seconds });
         let source = match wav {
             Some(wav) => check_duration(wav.seconds, max_seconds).map(|()| Source::Wav(wav.into()))?,
             None => {
@@ -81,61 +81,5 @@ impl Recording {
             self.source.take_if(|_| ended);
         }
         Ok(())
-    }
-}
-
-/// A 16-bit WAV file.
-struct Pcm16 {
-    data: Take<BufReader<std::fs::File>>,
-    channels: usize,
-    seconds: f64,
-    resampler: Option<Resampler>,
-}
-
-impl Pcm16 {
-    fn open(file: &NamedTempFile, to_rate: u32) -> Option<Self> {
-        let (mut reader, mut head) = (BufReader::new(file.reopen().ok()?), Vec::new());
-        reader.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut head).ok()?;
-        let word = |bytes: &[u8], at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
-        let (mut rest, mut format) = (head.strip_prefix(b"RIFF")?.get(4..)?.strip_prefix(b"WAVE")?, None);
-        while !rest.starts_with(b"data") {
-            format = format.or(rest.strip_prefix(b"fmt "));
-            rest = rest.get(8 + (word(rest, 4)? as usize).next_multiple_of(2)..)?;
-        }
-        let (kind, rate, layout) = (word(format?, 4)?, word(format?, 8)?, word(format?, 16)?);
-        let (channels, size) = (kind as usize >> 16, u64::from(word(rest, 4)?));
-        if kind & 0xffff != 1
-            || !(1..=64).contains(&channels)
-            || layout >> 16 != 16
-            || !(8000..=192_000).contains(&rate)
-        {
-            return None;
-        }
-        let start = reader.seek(std::io::SeekFrom::Start((head.len() - rest.len() + 8) as u64)).ok()?;
-        let present = file.as_file().metadata().ok()?.len() - start;
-        // A recorder that streams leaves the size at zero, or at its largest.
-        let size = if size == 0 { present } else { size.min(present) };
-        Some(Self {
-            data: reader.take(size),
-            channels,
-            seconds: (size / (2 * channels as u64)) as f64 / f64::from(rate),
-            resampler: (rate != to_rate).then(|| Resampler::new(rate, to_rate)).transpose().ok()?,
-        })
-    }
-
-    /// The next samples, and whether they are the last.
-    fn read(&mut self) -> Result<(Vec<f32>, bool)> {
-        let mut bytes = vec![0; self.data.limit().min((BLOCK_BYTES * self.channels) as u64) as usize];
-        self.data.read_exact(&mut bytes).context("cannot be read back")?;
-        let sum =
-            |instant: &[[u8; 2]]| instant.iter().map(|&sample| f32::from(i16::from_le_bytes(sample))).sum::<f32>();
-        let instants = bytes.as_chunks().0.chunks_exact(self.channels);
-        let mut samples: Vec<_> = instants.map(|instant| sum(instant) / (32768 * self.channels) as f32).collect();
-        let ended = self.data.limit() == 0;
-        if let Some(resampler) = &mut self.resampler {
-            samples = resampler.push(&samples)?;
-            samples.extend(if ended { resampler.finish()? } else { Vec::new() });
-        }
-        Ok((samples, ended))
     }
 }

@@ -1,6 +1,7 @@
 use plane::{Finish, Mark, ToolCall, ToolChoice, Tools};
 
-use super::calls::{CallForm, Calls};
+use super::calls::CallForm;
+use super::calls_properties::sift_pieces;
 use CallForm::{Bare, Tagged};
 
 const RAIN: &str = r#"{"name": "rain", "arguments": {"in": "Łódź"}}"#;
@@ -19,15 +20,7 @@ fn rain() -> Mark {
 
 /// The text and the marks, which must be the same whole, cut in two anywhere, and a character at a time.
 fn sift_with(form: CallForm, tools: &Tools, reply: &str, finish: Finish) -> Option<(String, Vec<Mark>)> {
-    let stream = |pieces: Vec<&str>| {
-        let (mut calls, mut text, mut marks) = (Calls::new(form, tools), String::new(), Vec::new());
-        for (index, piece) in pieces.iter().enumerate() {
-            let (sure, ended) = calls.push(piece, (index + 1 == pieces.len()).then_some(finish)).ok()?;
-            text += &sure;
-            marks.extend(ended);
-        }
-        Some((text, marks))
-    };
+    let stream = |pieces: Vec<&str>| sift_pieces(form, tools, &pieces, finish);
     let whole = stream(vec![reply]);
     assert_eq!(stream(reply.split("").collect()), whole);
     for (at, _) in reply.char_indices() {

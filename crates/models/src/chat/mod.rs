@@ -2,6 +2,8 @@
 
 mod calls;
 #[cfg(test)]
+mod calls_properties;
+#[cfg(test)]
 mod calls_tests;
 mod conversation;
 mod listening;

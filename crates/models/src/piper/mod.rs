@@ -7,6 +7,8 @@ mod durations;
 mod encoder;
 mod flow;
 mod onnx;
+#[cfg(test)]
+mod onnx_properties;
 mod signal;
 mod talker;
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Reads a voice's weights out of its ONNX graph, under their module names.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -47,9 +46,8 @@ struct TensorProto {
 }
 
 /// The f32 tensors whose name starts with one of `prefixes`.
-pub fn read(path: &Path, prefixes: &[&str]) -> Result<BTreeMap<String, Tensor>> {
-    let graph =
-        ModelProto::decode(Bytes::from(std::fs::read(path)?)).context("the file is damaged, or is not ONNX")?.graph;
+pub fn decode(file: Bytes, prefixes: &[&str]) -> Result<BTreeMap<String, Tensor>> {
+    let graph = ModelProto::decode(file).context("the file is damaged or incomplete, or is not ONNX")?.graph;
     let GraphProto { node, initializer } = graph.context("the file has no graph")?;
     // The exporter renamed the weights that it folded, and the nodes that use them tell which they are.
     let mut names = BTreeMap::new();

@@ -56,8 +56,8 @@ impl Voice {
         if spec.random_weights {
             return Ok((voice, Checkpoint::random(placement)));
         }
-        let tensors =
-            onnx::read(&spec.path, prefixes).with_context(|| format!("cannot read {}", spec.path.display()))?;
+        let read = || onnx::decode(std::fs::read(&spec.path)?.into(), prefixes);
+        let tensors = read().with_context(|| format!("cannot read {}", spec.path.display()))?;
         Ok((voice, Checkpoint::from_tensors(spec.path.display(), tensors, placement)))
     }
 

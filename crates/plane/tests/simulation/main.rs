@@ -1,6 +1,9 @@
 //! Runs the real protocol through thousands of seeded schedules: stalls, cancels, hand-overs, deaths, freezes, lost
 //! packets and full queues. A failure names its seed.
 
+mod damage;
+#[path = "../../../../fuzz/src/fuzzing.rs"]
+mod fuzzing;
 mod stages;
 mod world;
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use plane::{CHUNK_OVERHEAD, Ending, Input, Itinerary, Job, Leg, Need, Payload, Sampling, Work};
+use plane::{CHUNK_OVERHEAD, Ending, Fault, Input, Itinerary, Job, Leg, Need, Payload, Sampling, Work};
 
 pub const STAGES: [&str; 3] = ["thinker", "talker", "materializer"];
 pub const MAX_TOKENS: u32 = 30;
@@ -52,7 +52,7 @@ fn token(seed: u32, index: u32) -> u32 {
 }
 
 fn speak(token: u32) -> impl Iterator<Item = u8> {
-    (0..token % 150).map(move |at| (token + at) as u8)
+    (0..token % 150).map(move |at| token.wrapping_add(at) as u8)
 }
 
 pub struct Toy {
@@ -63,16 +63,18 @@ pub struct Toy {
 }
 
 impl Toy {
-    pub fn new(job: Job) -> Self {
+    pub fn new(job: Job) -> Result<Self, Fault> {
         let limit = job.sampling.max_tokens.unwrap_or(u32::MAX);
         let mut toy = Self { tokens: VecDeque::new(), bytes: VecDeque::new(), tokens_left: limit, ended: false };
         if let Input::Text(seed) = job.input {
+            let seed =
+                seed.parse().ok().filter(|_| limit <= MAX_TOKENS).ok_or(Fault::invalid("input", "is damaged"))?;
             // The journal is replayed as given, so a wrong one shows in the reply.
-            let fresh = (job.journal.len() as u32..limit).map(|index| token(seed.parse().unwrap(), index));
+            let fresh = (job.journal.len() as u32..limit).map(|index| token(seed, index));
             toy.tokens = job.journal.iter().copied().chain(fresh).collect();
             toy.ended = true;
         }
-        toy
+        Ok(toy)
     }
 
     /// Chunks have any size, so two attempts cut the same bytes in different places.
@@ -97,7 +99,7 @@ impl Work for Toy {
         match payload {
             Payload::Token { id, .. } => {
                 self.bytes.extend(speak(id));
-                self.tokens_left -= 1;
+                self.tokens_left = self.tokens_left.saturating_sub(1);
                 self.ended = self.tokens_left == 0;
             }
             Payload::Bytes(bytes) => self.bytes.extend(bytes.data),

@@ -62,7 +62,7 @@ impl World {
             profile,
             ..Default::default()
         };
-        let station = Station::new(Links::new(incarnation, self.now), hello, Box::new(|job| Ok(Toy::new(job))));
+        let station = Station::new(Links::new(incarnation, self.now), hello, Box::new(Toy::new));
         self.workers.insert(
             address,
             Worker { stage, station, desk: Desk::new(None), outputs: VecDeque::new(), frozen_ticks: 0 },
@@ -124,6 +124,15 @@ impl World {
         if let Some(&direction) = self.busy_wires().choose(&mut self.random) {
             self.deliver(direction);
         }
+    }
+
+    pub fn first_packet(&mut self) -> Option<&mut Packet> {
+        let &(link, side) = self.busy_wires().first()?;
+        self.wires.get_mut(&link)?.toward[side].front_mut()
+    }
+
+    pub fn deliver_first(&mut self) {
+        self.deliver(self.busy_wires()[0]);
     }
 
     /// Returns whether there was anything to deliver.

@@ -10,6 +10,8 @@ mod dictionary;
 mod letters;
 mod numerals;
 mod phonemizer;
+#[cfg(test)]
+mod properties;
 mod quantities;
 mod rewrite;
 mod splitter;

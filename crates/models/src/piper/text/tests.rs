@@ -1,13 +1,5 @@
-use std::sync::LazyLock;
-
-use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
-use rand::{RngExt, SeedableRng};
-
-use super::{Phonemizer, Phrase, Splitter};
-
-static PHONEMIZER: LazyLock<Phonemizer> = LazyLock::new(|| Phonemizer::new().unwrap());
-const VOICE_SYMBOLS: &str = " .,;:!?ˈˌːʲabdefhijklmnpstuvwzðŋɐɑɒɔəɛɜɡɪɹʃʊʌʒθ";
+use super::properties::{PHONEMIZER, assert_speakable};
+use super::{Phrase, Splitter};
 
 fn drain(splitter: &mut Splitter) -> Vec<Phrase> {
     std::iter::from_fn(|| splitter.next_phrase()).collect()
@@ -22,15 +14,6 @@ fn phrases(text: &str) -> Vec<Phrase> {
 
 fn words(text: &str) -> String {
     phrases(text).into_iter().map(|phrase| phrase.words).collect::<Vec<_>>().join(" ")
-}
-
-fn assert_speakable(phrase: &Phrase) {
-    assert!(phrase.words.len() <= 250 && phrase.words.starts_with(|c: char| c.is_ascii_alphabetic()), "{phrase:?}");
-    let phonemes = PHONEMIZER.phonemes(&phrase.words).unwrap();
-    assert!(phonemes.chars().all(|c| VOICE_SYMBOLS.contains(c)), "{phrase:?}: {phonemes}");
-    assert!(phonemes.chars().count() < 900, "{phrase:?}: {phonemes}");
-    let count = |text: &str| text.split(' ').filter(|word| word.contains(char::is_alphabetic)).count();
-    assert!(count(&phonemes) >= count(&phrase.words), "{phrase:?} lost a word: {phonemes}");
 }
 
 #[test]
@@ -132,30 +115,6 @@ fn long_text_is_capped_and_loses_nothing() {
         let text = piece.repeat(count);
         phrases(&text).iter().for_each(assert_speakable);
         assert_eq!(words(&text).matches(word).count(), count, "{piece}");
-    }
-}
-
-#[test]
-fn any_text_is_speakable_and_independent_of_its_fragments() {
-    let pieces: Vec<_> = "the|word|Dr.|e.g.|etc.|U.S.|No.|I|A|a|x|It|McCoy|HTTP|'s|s|ing|ough|h|y|e|March|pm|km|0|1|\
-        12|2024|99999999999999999999| | | | | |\n|\r\n|.|. |,|, |:|;|!|?|-| - |—|'|\"|*|**|_|`|```|#|$|%|/|\\|^|<|>|=|\
-        +|@|(|)|[|](|http://|é|½|²|٣|π|你|🙂|\u{301}|\0"
-        .split('|')
-        .collect();
-    for seed in 0..300 {
-        let mut rng = StdRng::seed_from_u64(seed);
-        let text: String = (0..rng.random_range(1..120)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
-        let (mut splitter, mut streamed, mut rest) = (Splitter::default(), Vec::new(), text.as_str());
-        while !rest.is_empty() {
-            let (fragment, tail) = rest.split_at(rest.ceil_char_boundary(rng.random_range(0..8)));
-            splitter.push(fragment);
-            streamed.extend(rng.random_bool(0.5).then(|| splitter.next_phrase()).flatten());
-            rest = tail;
-        }
-        splitter.finish();
-        streamed.extend(drain(&mut splitter));
-        assert_eq!(streamed, phrases(&text), "{text:?}");
-        streamed.iter().for_each(assert_speakable);
     }
 }
 
