@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+from clips import probe
 from harness import CHAT, ROOT, SPEECH, Server, samples, slow_client, user, wait_for
 from playwright.sync_api import expect, sync_playwright
-from test_wan import OMNI, model, probe  # noqa: F401
 
 KEY = "open-sesame"
 MARKUP = "<img src=/health onerror=alert(1)> <b>bold</b> &amp;"
@@ -82,12 +82,6 @@ def visit(browser):
     yield visit
     context.close()
     assert not problems
-
-
-@pytest.fixture(scope="module")
-def omni(model):  # noqa: F811
-    with Server(model, *OMNI) as server:
-        yield server
 
 
 @contextlib.contextmanager

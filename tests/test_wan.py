@@ -34,11 +34,6 @@ def server(wan):
     return wan
 
 
-@pytest.fixture(scope="module")
-def model(tiny_wan):
-    return tiny_wan
-
-
 def frames(server, **fields):
     return np.load(io.BytesIO(server.fetch(SYNC, CLIP | {"response_format": "npy"} | fields)))
 

@@ -256,3 +256,23 @@ fn on_cuda_bf16_stays_as_close_to_f32_as_the_references_bf16() {
     let errors = forced_errors(Placement::new(Device::Cuda(0), Some(true)).unwrap());
     assert!(errors.iter().all(|(ours, theirs)| ours <= theirs), "ours and the reference's: {errors:?}");
 }
+
+#[test]
+fn any_chunking_gives_the_one_shot_waveform() {
+    let spec = spec(own("tiny"), Placement::CPU);
+    let (_, network) = load_network(&spec, Actor::Decoder, code2wav::Code2Wav::load).unwrap();
+    let codes = (compute::Noise::new(1).normal(&[1, 60, 3]).abs() * 1000).to_kind(Kind::Int64).remainder(64);
+    let chunked = |size: i64| {
+        let mut past = None;
+        let step = |(index, codes): (i64, Tensor)| {
+            let mut history = compute::History::new(past.as_ref());
+            let samples = network.forward(&codes, &Tensor::from_slice(&[index * size]), &mut history);
+            past = Some(history.finish());
+            samples
+        };
+        Tensor::cat(&(0..).zip(codes.split(size, 1)).map(step).collect::<Vec<_>>(), 1)
+    };
+    let whole = chunked(60);
+    assert!(whole.std(true).double_value(&[]) > 1e-2);
+    [1, 10, 25].into_iter().for_each(|size| assert_close(&chunked(size), &whole));
+}
