@@ -8,8 +8,8 @@ setup:
 build: setup
 	cargo build --release --locked
 
-wheel:
-	@scripts/setup.sh python
+wheel: setup
+	.venv/bin/pip install --quiet 'maturin>=1.17,<2'
 	.venv/bin/maturin build --out dist
 
 run: build

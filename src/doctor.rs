@@ -11,6 +11,7 @@ use tch::Device;
 const TORCH: &str = "2.11.0";
 const GET_FFMPEG: &str = "Install a full ffmpeg on the PATH (on Debian or Ubuntu: apt install ffmpeg)";
 const GET_DRIVER: &str = "For a GPU, install NVIDIA's driver 580 or later; in Docker, also pass --gpus all";
+const GET_CUDA: &str = "For a GPU, omnistage must be both built and run on torch's wheel for CUDA 13";
 
 unsafe extern "C" {
     safe fn aoti_torch_abi_version() -> u64;
@@ -26,7 +27,7 @@ pub fn run() -> Result<()> {
     let gpus: Vec<_> =
         (0..).map(|index| Placement::new(Device::Cuda(index), Some(true))).map_while(Result::ok).collect();
     if let Err(error) = cuda_libraries() {
-        println!("cuda: {error:#}. For a GPU, use torch's CUDA 13 wheel: pip install --force-reinstall torch=={TORCH}");
+        println!("cuda: {error:#}. {GET_CUDA}: pip install --force-reinstall torch=={TORCH}");
         return Ok(());
     }
     if gpus.is_empty() {
