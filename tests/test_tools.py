@@ -111,6 +111,32 @@ def test_a_malformed_call_is_an_error_that_quotes_it(server):
     assert server.text("Broken") == REPLIES["broken"]
 
 
+CITY_OF = {"$defs": {"city": {"enum": ["Rome", "Lima"]}}, "properties": {"city": {"$ref": "#/$defs/city"}}}
+
+
+@pytest.mark.parametrize(
+    ("cue", "parameters", "problem"),
+    [
+        ("Only", CITY | {"required": ["city"], "additionalProperties": False}, None),
+        ("Only", CITY | {"required": ["day"]}, 'lacks "day"'),
+        ("Only", {"properties": {"city": {"type": ["integer", "null"]}}}, "`arguments.city` must be of type"),
+        ("Only", {"additionalProperties": False}, "`arguments.city` is not declared"),
+        ("Only", {"properties": {"city": {"anyOf": [{"type": "null"}, {"type": "string"}]}}}, None),
+        ("Only", {"properties": {"city": {"anyOf": [{"type": "null"}, {"enum": ["rome"]}]}}}, "none of the forms"),
+        ("Only", CITY_OF, None),
+        ("Both", CITY_OF, "must be one of"),
+        ("Long", {"properties": {"days": {"items": {"enum": [1000.0]}}}}, "`arguments.days[1]`"),
+        ("Only", {"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}, "none of the forms"),
+    ],
+)
+def test_a_call_that_breaks_a_strict_functions_schema_is_malformed(server, cue, parameters, problem):
+    function = {"name": "rain", "parameters": parameters}
+    loose, strict = (user(cue, tools=[{"function": function | {"strict": s}}], max_tokens=5000) for s in (False, True))
+    if problem:
+        assert problem in server.error(CHAT, strict, 500)["message"]
+    assert server.json(CHAT, loose if problem else strict)["choices"][0]["finish_reason"] == "tool_calls"
+
+
 def test_calls_survive_the_loss_of_the_thinker(model):
     with Server(model, *TEXT_ONLY, "--replicas", "thinker=2") as server:
         wait_for(lambda: len(server.stages()) == 2)

@@ -4,10 +4,14 @@ use anyhow::{Context, Result, bail};
 use plane::{Finish, Mark, ToolCall, ToolChoice, Tools};
 use serde_json::{Deserializer, Value};
 
+use super::schema::{Breach, Checker};
+
 pub const OPEN: &str = "<tool_call>";
 pub const CLOSE: &str = "</tool_call>";
 /// How much of a malformed call its error quotes.
 const QUOTED_CHARS: usize = 400;
+/// Far more than the longest call needs, and too few to hold up the other requests.
+const SCHEMA_STEPS: usize = 200_000;
 
 /// How a model writes a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +38,8 @@ pub struct Calls {
     form: CallForm,
     /// What a call begins with, less any white space.
     starts: Vec<String>,
+    /// The functions whose calls must fit their `parameters`.
+    strict: Vec<Value>,
     allowed: bool,
     single: bool,
     /// The text that has been passed on.
@@ -55,9 +61,12 @@ impl Calls {
                 named.chain([r#"{"type":"function""#.into()]).collect()
             }
         };
+        let functions =
+            tools.offered().iter().filter_map(|tool| super::parse(tool).get_mut("function").map(Value::take));
         Self {
             form,
             starts,
+            strict: functions.filter(|function| function["strict"] == true).collect(),
             allowed: tools.choice != ToolChoice::None,
             single: tools.single,
             said: String::new(),
@@ -130,6 +139,17 @@ impl Calls {
         before.trim_start().starts_with("<think>") && !before.contains("</think>")
     }
 
+    fn checked(&self, call: ToolCall) -> Result<ToolCall> {
+        if let Some(function) = self.strict.iter().find(|function| function["name"] == *call.name) {
+            let root = &function["parameters"];
+            let mut checker = Checker { root, lenient: false, fuel: SCHEMA_STEPS };
+            if let Err(Breach { path, problem }) = checker.check(root, &super::parse(&call.arguments), 0) {
+                bail!("its function is strict, and `arguments{path}` {problem}");
+            }
+        }
+        Ok(call)
+    }
+
     /// The calls that the held text begins with, and their length, once they have ended.
     fn read_call(&self, is_last: bool) -> Result<Option<(Vec<ToolCall>, usize)>> {
         let (mut calls, mut rest) = (Vec::new(), self.held.as_str());
@@ -144,7 +164,7 @@ impl Calls {
         loop {
             let Some((value, length)) = first_value(rest)? else { return Ok(None) };
             for call in value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice) {
-                calls.push(read(call, &rest[..length])?);
+                calls.push(self.checked(read(call, &rest[..length])?)?);
             }
             rest = &rest[length..];
             let next = rest.trim_start();

@@ -8,6 +8,7 @@ mod calls_tests;
 mod conversation;
 mod listening;
 mod reply;
+pub mod schema;
 mod stop;
 mod template;
 mod tojson;
@@ -127,7 +128,18 @@ impl ChatFormat {
         }
         let messages: Vec<_> = turns.iter().map(|turn| message(turn, content(turn))).collect();
         let tools: Vec<_> = offered.iter().map(|tool| parse(tool)).collect();
-        self.tokenize(&self.template.render(&messages, uses_tools.then_some(&tools))?)
+        let text = self.template.render(&messages, uses_tools.then_some(&tools))?;
+        // Every other request waits meanwhile, so a text that is far too long is refused by its start.
+        let (mut start, context) = (8 * self.context, self.context);
+        while start < text.len() / 2 {
+            if self.tokenize(&text[..text.floor_char_boundary(start)])?.len() > context + context / 8 {
+                let problem =
+                    format!("must leave room in a context of {context} tokens; its first {start} bytes fill it");
+                return Err(Fault::invalid("messages", problem));
+            }
+            start *= 2;
+        }
+        self.tokenize(&text)
     }
 
     pub(crate) fn tokenize(&self, text: &str) -> Result<Vec<u32>, Fault> {
