@@ -91,13 +91,17 @@ impl Access {
     fn check(&self, request: &ServiceRequest) -> Result<(), ApiError> {
         self.check_page(request)
             .map_err(|message| ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message))?;
-        let is_public = matches!(request.path(), "/" | "/health" | "/ready") || request.path().starts_with("/console/");
-        if is_public || self.has_key(request) {
+        if is_public(request.path()) || self.has_key(request) {
             return Ok(());
         }
         let message = "this server needs its API key, as `Authorization: Bearer KEY`";
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message.into()))
     }
+}
+
+/// These need no key, as they tell nothing of the deployment that a probe may not know.
+pub fn is_public(path: &str) -> bool {
+    matches!(path, "/" | "/health" | "/ready" | "/openapi.json") || path.starts_with("/console/")
 }
 
 fn header(request: &ServiceRequest, name: impl AsHeaderName) -> Option<&str> {

@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix_web::body::MessageBody;
 use actix_web::dev::{Server, ServiceRequest, ServiceResponse};
@@ -9,14 +10,17 @@ use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderName, HeaderValue};
 use actix_web::middleware::{Next, from_fn};
 use actix_web::web::{self, Data};
-use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Resource, Route};
+use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Resource};
 use anyhow::Result;
 
-use super::api::{ApiError, chat, images, operations, sockets, speech, traces, transcriptions, videos};
-use super::{Access, Gateway, Origin, access, console};
+use super::api::connections::{self, Connections};
+use super::api::{ApiError, contract};
+use super::{Access, Gateway, Origin, access};
 
 /// Left to itself the kernel buffers minutes of audio for a client that has stopped reading.
 const SEND_BUFFER_BYTES: usize = 128 << 10;
+/// How long the rest of a refused body is taken and dropped, since many clients read nothing until they have sent it.
+const LINGER: Duration = Duration::from_secs(5);
 
 pub fn server(gateway: Arc<Gateway>, listener: TcpListener, access: Access) -> Result<Server> {
     rustix::net::sockopt::set_socket_send_buffer_size(&listener, SEND_BUFFER_BYTES)?;
@@ -24,52 +28,47 @@ pub fn server(gateway: Arc<Gateway>, listener: TcpListener, access: Access) -> R
     let stall_ms = gateway.pipeline.config.stall_seconds.get().saturating_add(2).saturating_mul(1000);
     rustix::net::sockopt::set_tcp_user_timeout(&listener, stall_ms.min(i32::MAX as u32))?;
     rustix::net::listen(&listener, 1024)?;
-    let access = Data::new(access);
+    let (access, config) = (Data::new(access), &gateway.pipeline.config);
+    let idle = Duration::from_secs(config.idle_seconds.get().into());
+    let connections = Connections::new(config.max_connections.get());
     let app = move || {
         App::new()
             .app_data(Data::from(gateway.clone()))
             .app_data(access.clone())
+            .wrap(from_fn(connections::admit))
             .wrap(from_fn(access::guard))
             .wrap(access::cors(access.clone()))
             .wrap(from_fn(identify))
-            .service(resource("/v1/chat/completions", web::post().to(chat::handle)))
-            .service(resource("/v1/audio/speech", web::post().to(speech::handle)))
-            .service(resource("/v1/audio/voices", web::get().to(operations::voices)))
-            .service(resource("/v1/images/generations", web::post().to(images::handle)))
-            .service(resource("/v1/videos", web::post().to(videos::create)).route(web::get().to(videos::list)))
-            .service(resource("/v1/videos/sync", web::post().to(videos::sync)))
-            .service(
-                resource("/v1/videos/{id}", web::get().to(videos::retrieve)).route(web::delete().to(videos::delete)),
-            )
-            .service(resource("/v1/videos/{id}/content", web::get().to(videos::content)))
-            .service(resource("/v1/models", web::get().to(operations::models)))
-            .service(resource("/v1/models/{model:.+}", web::get().to(operations::model)))
-            .service(resource("/v1/stages", web::get().to(operations::stages)))
-            .service(resource("/v1/stages/{stage}", web::put().to(operations::scale)))
-            .service(resource("/v1/traces", web::get().to(traces::list)))
-            .service(resource("/v1/traces/{id}", web::get().to(traces::retrieve)))
-            .service(resource("/health", web::get().to(operations::health)))
-            .service(resource("/ready", web::get().to(operations::ready)))
-            .service(resource("/metrics", web::get().to(operations::metrics)))
-            .configure(transcriptions::routes)
-            .configure(sockets::routes)
-            .configure(console::routes)
+            .service(resources())
             .default_service(web::to(async |request| no_route(StatusCode::NOT_FOUND, &request)))
     };
     let workers = std::thread::available_parallelism()?.get().div_ceil(2).min(4);
-    // With half-closed connections refused, a client that leaves drops its handler at once.
-    let server =
-        HttpServer::new(app).workers(workers).h1_allow_half_closed(false).disable_signals().shutdown_timeout(5);
+    let server = HttpServer::new(app)
+        .workers(workers)
+        // Accepting must go on a little past the limit, for that is what closes the idle.
+        .max_connections(connections.most.div_ceil(workers) + 8)
+        .on_connect(move |stream, data| connections.accept(stream, data))
+        .keep_alive(idle)
+        .client_request_timeout(idle)
+        .client_disconnect_timeout(LINGER)
+        // A client that leaves then drops its handler at once.
+        .h1_allow_half_closed(false)
+        .disable_signals()
+        .shutdown_timeout(5);
     Ok(server.listen(listener)?.run())
 }
 
-pub(super) fn resource(path: &str, route: Route) -> Resource {
-    web::resource(path)
-        .route(route)
-        .default_service(web::to(async |request| no_route(StatusCode::METHOD_NOT_ALLOWED, &request)))
+fn resources() -> Vec<Resource> {
+    let (mut endpoints, mut resources) = (contract::endpoints(), Vec::new());
+    while let Some(path) = endpoints.first().map(|endpoint| endpoint.path) {
+        let others = web::to(async |request| no_route(StatusCode::METHOD_NOT_ALLOWED, &request));
+        let routes = endpoints.extract_if(.., |endpoint| endpoint.path == path).map(|endpoint| endpoint.route);
+        resources.push(routes.fold(web::resource(path).default_service(others), Resource::route));
+    }
+    resources
 }
 
-fn no_route(status: StatusCode, request: &HttpRequest) -> Result<HttpResponse, ApiError> {
+pub(super) fn no_route(status: StatusCode, request: &HttpRequest) -> Result<HttpResponse, ApiError> {
     Err(ApiError::new(status, "unknown_route", format!("there is no {} {}", request.method(), request.path())))
 }
 

@@ -1,7 +1,7 @@
 //! A pipeline file, as written.
 
 use std::collections::BTreeMap;
-use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64, NonZeroUsize};
 
 use anyhow::{Context, Result, bail};
 use models::{Actor, Options};
@@ -22,6 +22,11 @@ pub struct Config {
     pub stall_seconds: NonZeroU32,
     pub failover_seconds: u32,
     pub keep_traces: u32,
+    pub max_connections: NonZeroU32,
+    /// How long a client may take over its headers, pause in its body, or keep a connection with no request.
+    pub idle_seconds: NonZeroU32,
+    /// What large bodies, decoded media and whole replies may take together at the gateway.
+    pub request_memory_bytes: NonZeroUsize,
     /// The WebSockets that may be open at once, and how long one may do nothing.
     pub max_sockets: NonZeroU32,
     pub socket_idle_seconds: NonZeroU32,
@@ -62,6 +67,9 @@ impl Default for Config {
             stall_seconds: const { NonZeroU32::new(120).unwrap() },
             failover_seconds: 4,
             keep_traces: 1024,
+            max_connections: const { NonZeroU32::new(4096).unwrap() },
+            idle_seconds: const { NonZeroU32::new(30).unwrap() },
+            request_memory_bytes: const { NonZeroUsize::new(2 << 30).unwrap() },
             max_sockets: const { NonZeroU32::new(256).unwrap() },
             socket_idle_seconds: const { NonZeroU32::new(600).unwrap() },
             media_hosts: Vec::new(),

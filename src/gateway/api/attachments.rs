@@ -13,11 +13,13 @@ use reqwest::Url;
 use tokio::sync::Semaphore;
 
 use super::Fields;
+use super::memory::{Counted, Share};
+use crate::pipeline::Config;
 
 const MAX_FETCHED_BYTES: u64 = 64 << 20;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_DECODED_BYTES: usize = 512 << 20;
-const VIDEO_PIXELS: RangeInclusive<u32> = 1..=1 << 20;
+pub const VIDEO_PIXELS: RangeInclusive<u32> = 1..=1 << 20;
 
 /// The files that are decoded at once, and the requests that may be decoding or waiting to.
 static DECODERS: Semaphore = Semaphore::const_new(8);
@@ -66,14 +68,18 @@ impl VideoOptions {
 pub async fn decode(
     attachments: Vec<Attachment>,
     video: VideoOptions,
-    hosts: &[String],
+    config: &Config,
 ) -> Result<(Vec<Media>, Vec<RawTensor>), Fault> {
     let _place = QUEUE.try_acquire().map_err(|_| Fault::busy("encoder"))?;
     let (mut parts, mut tracks) = (Vec::new(), Vec::<RawTensor>::new());
     for attachment in attachments {
-        let (param, hosts) = (attachment.param.clone(), hosts.to_vec());
+        let (param, hosts) = (attachment.param.clone(), config.media_hosts.clone());
         let (media, own) = on_decoder(&param, move || attachment.decode(video, &hosts)).await?;
-        tracks.extend(own);
+        for track in own {
+            let mut share = Share::new(config);
+            share.grow(track.data.len())?;
+            tracks.push(RawTensor { data: Bytes::from_owner(Counted(track.data, share)), ..track });
+        }
         if tracks.iter().map(|track| track.data.len()).sum::<usize>() > MAX_DECODED_BYTES {
             return Err(Fault::invalid(
                 &media.param,

@@ -1,15 +1,16 @@
 //! `POST /v1/chat/completions`
 
-use actix_web::HttpResponse;
 use actix_web::web::{Data, Payload, ReqData};
+use actix_web::{HttpRequest, HttpResponse};
 use media::AudioFormat;
 use models::Actor;
 use plane::{ClipFile, Fault, Input, Itinerary};
 use serde_json::{Value, json};
 
+use super::body::{self, MAX_BODY_BYTES};
 use super::clip::Description;
 use super::completion::Completion;
-use super::fields::MAX_BODY_BYTES;
+use super::contract::requests;
 use super::messages::Messages;
 use super::plan::{Branch, Plan};
 use super::streaming::{event_stream, respond, server_sent_event};
@@ -77,7 +78,7 @@ impl Request {
         stream_options.finish()?;
         allow_neutral_options(&mut fields)?;
         fields.finish()?;
-        let (turns, media) = messages.decode(&gateway.pipeline.config.media_hosts).await?;
+        let (turns, media) = messages.decode(&gateway.pipeline.config).await?;
         let (model, mut itinerary) = (plan.model.clone(), plan.chat_itinerary(turns, media));
         if let Some(thinker) = itinerary.iter_mut().find(|leg| matches!(leg.job.input, Input::Chat(_))) {
             thinker.job.tools = tools;
@@ -101,12 +102,17 @@ fn allow_neutral_options(fields: &mut Fields) -> Result<(), Fault> {
     options.into_iter().try_for_each(|(name, neutral)| fields.allow(name, neutral))
 }
 
-pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
+pub async fn handle(
+    gateway: Data<Gateway>,
+    origin: ReqData<Origin>,
+    http: HttpRequest,
+    body: Payload,
+) -> Result<HttpResponse, ApiError> {
     let mut thinkers = gateway.pipeline.stages.iter().filter(|stage| stage.actor == Actor::Thinker);
     let takes_media = thinkers.any(|thinker| gateway.pipeline.encoder_of(thinker).is_some());
     let limit = if takes_media { MAX_BODY_BYTES_WITH_MEDIA } else { MAX_BODY_BYTES };
     let Request { itinerary, model, format, video, stream, include_usage } =
-        Request::read(&gateway, Fields::receive_up_to(body, limit).await?).await?;
+        Request::read(&gateway, body::json_up_to(&http, body, &requests::CHAT, limit).await?).await?;
     let reply = gateway.open(*origin, itinerary).await?;
     let mut completion = Completion::new(origin.id(), model, format, video, include_usage);
     if stream {

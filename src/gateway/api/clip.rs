@@ -8,7 +8,7 @@ use super::Fields;
 use super::plan::Plan;
 
 const MAX_PROMPT_BYTES: usize = 32 << 10;
-const MAX_FPS: u32 = 120;
+pub const MAX_FPS: u32 = 120;
 
 /// What the file will hold.
 #[derive(Clone)]

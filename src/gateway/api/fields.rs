@@ -2,72 +2,26 @@
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
-use actix_multipart::{Multipart, MultipartError};
-use actix_web::http::StatusCode;
-use actix_web::{HttpMessage, HttpRequest, web};
-use bytes::Bytes;
-use futures_util::{TryStreamExt, stream};
+use models::chat::schema::{Breach, Checker, UNDECLARED};
 use plane::Fault;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
-
-use super::ApiError;
-
-pub const MAX_BODY_BYTES: usize = 2 << 20;
-pub const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Fields {
     /// The path of this object in the request, as errors give it.
     prefix: String,
     values: Map<String, Value>,
-}
-
-fn unreadable(problem: &dyn Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not JSON: {problem}"))
-}
-
-pub fn broken_form(error: MultipartError) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, "invalid_form", format!("the body is not a multipart form: {error}"))
-}
-
-async fn read_body(body: web::Payload, limit: usize) -> Result<Bytes, ApiError> {
-    let (late, large) = (
-        format!("the body took over {BODY_TIMEOUT:?} to come"),
-        format!("the body is over the limit of {limit} bytes"),
-    );
-    tokio::time::timeout(BODY_TIMEOUT, body.to_bytes_limited(limit))
-        .await
-        .map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", late))?
-        .map_err(|_| ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", large))?
-        .map_err(|error| unreadable(&error))
+    /// How it breaks its declaration. That is told last, since a handler knows better words for most faults.
+    breach: Option<Breach>,
 }
 
 impl Fields {
-    pub async fn receive(body: web::Payload) -> Result<Self, ApiError> {
-        Self::receive_up_to(body, MAX_BODY_BYTES).await
-    }
-
-    pub async fn receive_up_to(body: web::Payload, limit: usize) -> Result<Self, ApiError> {
-        let bytes = read_body(body, limit).await?;
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        Ok(Self::new(serde_json::from_slice(text).map_err(|error| unreadable(&error))?)?)
-    }
-
-    /// Takes a multipart form too. Its values are read as JSON, except those of the `texts`.
-    pub async fn receive_form(request: &HttpRequest, body: web::Payload, texts: &[&str]) -> Result<Self, ApiError> {
-        if !request.content_type().eq_ignore_ascii_case("multipart/form-data") {
-            return Self::receive(body).await;
-        }
-        let bytes = read_body(body, MAX_BODY_BYTES).await?;
-        let (mut form, mut fields) = (Multipart::new(request.headers(), stream::iter([Ok(bytes)])), Self::default());
-        while let Some(field) = form.try_next().await.map_err(broken_form)? {
-            let name = field.name().unwrap_or_default().to_owned();
-            fields.add_form_value(name, field.try_collect::<Vec<_>>().await.map_err(broken_form)?.concat(), texts)?;
-        }
-        Ok(fields)
+    pub fn declared_as(self, shape: &Value) -> Self {
+        let mut whole = Value::Object(self.values);
+        let breach = Checker { root: shape, lenient: true, fuel: usize::MAX }.check(shape, &whole, 0).err();
+        Self { values: whole.as_object_mut().map(std::mem::take).unwrap_or_default(), breach, ..self }
     }
 
     pub fn add_form_value(&mut self, name: String, bytes: Vec<u8>, texts: &[&str]) -> Result<(), Fault> {
@@ -92,7 +46,7 @@ impl Fields {
         let Value::Object(mut values) = value else { return Err(self.invalid(name, "must be an object")) };
         // Clients send null for what they leave out.
         values.retain(|_, value| !value.is_null());
-        Ok(Self { prefix: format!("{}{name}.", self.prefix), values })
+        Ok(Self { prefix: format!("{}{name}.", self.prefix), values, breach: None })
     }
 
     pub fn prefix(&self) -> &str {
@@ -136,7 +90,7 @@ impl Fields {
             std::mem::take(&mut self.values).into_iter().partition(|(name, _)| name.starts_with(start));
         self.values = rest;
         let values = named.into_iter().map(|(name, value)| (name[start.len()..].into(), value)).collect();
-        Self { prefix: format!("{}{start}", self.prefix), values }
+        Self { prefix: format!("{}{start}", self.prefix), values, breach: None }
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -159,6 +113,13 @@ impl Fields {
     }
 
     pub fn finish(self) -> Result<(), Fault> {
-        self.values.keys().next().map_or(Ok(()), |name| Err(self.invalid(name, "is not a supported field")))
+        match (self.values.keys().min(), &self.breach) {
+            (Some(name), _) => Err(self.invalid(name, "is not a supported field")),
+            (None, Some(Breach { path, problem })) => {
+                let problem = if problem == UNDECLARED { "has no effect on this endpoint" } else { problem };
+                Err(self.invalid(path.strip_prefix('.').unwrap_or("body"), problem))
+            }
+            (None, None) => Ok(()),
+        }
     }
 }

@@ -1,17 +1,18 @@
 //! `POST /v1/images/generations`: an image is a clip of one frame.
 
-use actix_web::HttpResponse;
 use actix_web::web::{Data, Payload, ReqData};
+use actix_web::{HttpRequest, HttpResponse};
 use base64::prelude::*;
 use futures_util::future::try_join_all;
 use plane::{ClipFile, Fault};
 use serde_json::json;
 
+use super::contract::requests;
 use super::videos::Request;
-use super::{ApiError, Fields, unix_time};
+use super::{ApiError, Fields, body, unix_time};
 use crate::gateway::{Gateway, Origin};
 
-const MAX_IMAGES: i64 = 10;
+pub const MAX_IMAGES: i64 = 10;
 
 /// The format's name too.
 pub fn read_format(fields: &mut Fields) -> Result<(ClipFile, &'static str), Fault> {
@@ -29,8 +30,13 @@ pub fn read_format(fields: &mut Fields) -> Result<(ClipFile, &'static str), Faul
     fields.allow("output_compression", &[json!(100)]).map(|()| format)
 }
 
-pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
-    let mut fields = Fields::receive(body).await?;
+pub async fn handle(
+    gateway: Data<Gateway>,
+    origin: ReqData<Origin>,
+    http: HttpRequest,
+    body: Payload,
+) -> Result<HttpResponse, ApiError> {
+    let mut fields = body::json(&http, body, &requests::IMAGE).await?;
     let ((file, format), count) = (read_format(&mut fields)?, fields.within("n", 1..=MAX_IMAGES)?.unwrap_or(1));
     let as_file =
         match fields.take::<String>("response_format")?.as_deref() {

@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 
 use super::Fields;
 use super::attachments::{self, Attachment, Kind, VideoOptions};
-use super::fields::MAX_BODY_BYTES;
+use super::body::MAX_BODY_BYTES;
 use super::tools::read_call;
+use crate::pipeline::Config;
 
-const MAX_MESSAGES: usize = 4096;
+pub const MAX_MESSAGES: usize = 4096;
 const MAX_ATTACHMENTS: usize = 32;
 
 pub struct Messages {
@@ -128,11 +129,11 @@ impl Messages {
     }
 
     /// The thinker's input, and the encoder's if there are media.
-    pub async fn decode(mut self, hosts: &[String]) -> Result<(Vec<Turn>, Option<Input>), Fault> {
+    pub async fn decode(mut self, config: &Config) -> Result<(Vec<Turn>, Option<Input>), Fault> {
         if self.attachments.is_empty() {
             return Ok((self.turns, None));
         }
-        let (parts, tracks) = attachments::decode(self.attachments, self.video, hosts).await?;
+        let (parts, tracks) = attachments::decode(self.attachments, self.video, config).await?;
         let lists = self
             .turns
             .iter_mut()

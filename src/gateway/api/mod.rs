@@ -1,12 +1,16 @@
 //! OpenAI's API, a module for each endpoint.
 
 mod attachments;
+mod body;
 pub mod chat;
 mod clip;
 mod completion;
+pub mod connections;
+pub mod contract;
 mod error;
 mod fields;
 pub mod images;
+mod memory;
 mod messages;
 pub mod operations;
 mod plan;

@@ -2,20 +2,21 @@
 
 use std::sync::LazyLock;
 
-use actix_web::HttpResponse;
 use actix_web::http::StatusCode;
 use actix_web::web::{Data, Json, Path, Payload};
+use actix_web::{HttpRequest, HttpResponse};
 use plane::{Fault, Replica};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
+use super::contract::requests;
 use super::plan::{STOCK_VOICES, names_pipeline, names_stage, unknown_model};
-use super::{ApiError, Fields, unix_time};
+use super::{ApiError, body, unix_time};
 use crate::gateway::Gateway;
 use crate::launcher::Rescale;
 use crate::pipeline::{Pipeline, Stage};
 
-const MAX_REPLICAS: usize = 64;
+pub const MAX_REPLICAS: usize = 64;
 
 fn describe_model(id: &str) -> Value {
     static CREATED: LazyLock<u64> = LazyLock::new(unix_time);
@@ -85,8 +86,13 @@ pub async fn stages(gateway: Data<Gateway>) -> Json<Value> {
 }
 
 /// Answers once the new replicas are warm, or the leaving ones gone.
-pub async fn scale(gateway: Data<Gateway>, stage: Path<String>, body: Payload) -> Result<Json<Value>, ApiError> {
-    let mut fields = Fields::receive(body).await?;
+pub async fn scale(
+    gateway: Data<Gateway>,
+    stage: Path<String>,
+    http: HttpRequest,
+    body: Payload,
+) -> Result<Json<Value>, ApiError> {
+    let mut fields = body::json(&http, body, &requests::SCALE).await?;
     let replicas =
         fields.within("replicas", 1..=MAX_REPLICAS)?.ok_or_else(|| fields.invalid("replicas", "is required"))?;
     fields.finish()?;

@@ -1,19 +1,20 @@
 //! `POST /v1/audio/speech`
 
-use actix_web::HttpResponse;
 use actix_web::web::{Data, Payload, ReqData};
+use actix_web::{HttpRequest, HttpResponse};
 use base64::prelude::*;
 use media::AudioFormat;
 use models::Actor;
 use plane::{Fault, Input, Itinerary};
 use serde_json::{Value, json};
 
+use super::contract::requests;
 use super::plan::{Branch, Plan};
 use super::streaming::{event_stream, file_bytes, respond, server_sent_event};
-use super::{ApiError, Fields};
+use super::{ApiError, Fields, body};
 use crate::gateway::{Event, Gateway, Origin};
 
-const MAX_CHARACTERS: usize = 4096;
+pub const MAX_CHARACTERS: usize = 4096;
 
 pub struct Request {
     pub itinerary: Itinerary,
@@ -47,8 +48,14 @@ impl Request {
     }
 }
 
-pub async fn handle(gateway: Data<Gateway>, origin: ReqData<Origin>, body: Payload) -> Result<HttpResponse, ApiError> {
-    let Request { itinerary, format, as_events, whole } = Request::read(&gateway, Fields::receive(body).await?).await?;
+pub async fn handle(
+    gateway: Data<Gateway>,
+    origin: ReqData<Origin>,
+    http: HttpRequest,
+    body: Payload,
+) -> Result<HttpResponse, ApiError> {
+    let fields = body::json(&http, body, &requests::SPEECH).await?;
+    let Request { itinerary, format, as_events, whole } = Request::read(&gateway, fields).await?;
     let has_own_limit = itinerary[0].job.sampling.max_tokens.is_some();
     let mut reply = gateway.open(*origin, itinerary).await?;
     if as_events {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::Fields;
 
-const MAX_TOOLS: usize = 128;
+pub const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
 const MAX_DEFINITION_BYTES: usize = 1 << 20;
 

@@ -9,16 +9,18 @@ use bytes::Bytes;
 use futures_util::stream::try_unfold;
 use models::Actor;
 use plane::{ClipFile, Fault, Input, Itinerary};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::clip::{Description, read_prompt};
+use super::contract::requests;
 use super::plan::{Branch, Plan};
 use super::streaming::{file_bytes, respond};
-use super::{ApiError, Fields};
+use super::{ApiError, Fields, body};
 use crate::gateway::jobs::{Job, Outcome};
 use crate::gateway::{Gateway, Origin};
 
 const FORM_TEXTS: [&str; 4] = ["prompt", "negative_prompt", "model", "size"];
+pub const MAX_LISTED: usize = 100;
 const READ_BYTES: u64 = 256 << 10;
 
 pub struct Request {
@@ -44,7 +46,7 @@ pub async fn sync(
     http: HttpRequest,
     body: Payload,
 ) -> Result<HttpResponse, ApiError> {
-    let mut fields = Fields::receive_form(&http, body, &FORM_TEXTS).await?;
+    let mut fields = body::json_or_form(&http, body, &requests::VIDEO, &FORM_TEXTS).await?;
     let (file, content_type) = match fields.take::<String>("response_format")?.as_deref() {
         None | Some("mp4") => (ClipFile::Mp4, "video/mp4"),
         Some("npy") => (ClipFile::Npy, "application/x-npy"),
@@ -69,7 +71,7 @@ pub async fn create(
     http: HttpRequest,
     body: Payload,
 ) -> Result<Json<Value>, ApiError> {
-    let mut fields = Fields::receive_form(&http, body, &FORM_TEXTS).await?;
+    let mut fields = body::json_or_form(&http, body, &requests::VIDEO_JOB, &FORM_TEXTS).await?;
     fields.allow("response_format", &[json!("mp4")])?;
     let Request { itinerary, description, model, prompt } = Request::read(&gateway, fields, ClipFile::Mp4).await?;
     let (reply, id) = (gateway.open(*origin, itinerary).await?, format!("video_{}", origin.id()));
@@ -107,10 +109,13 @@ fn unknown(id: &str) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, "video_not_found", format!("there is no video {id:?}; it may have expired"))
 }
 
-/// A query's values are strings.
-fn query(http: &HttpRequest) -> Result<Fields, Fault> {
-    let pairs = Query::<Map<String, Value>>::from_query(http.query_string());
-    Fields::new(pairs.map_err(|error| Fault::invalid("query", format_args!("is wrong: {error}")))?.0.into())
+/// Its values are read as a form's are.
+fn query(http: &HttpRequest, shape: &Value) -> Result<Fields, Fault> {
+    let (pairs, mut fields) = (Query::<Vec<(String, String)>>::from_query(http.query_string()), Fields::default());
+    for (name, value) in pairs.map_err(|error| Fault::invalid("query", format_args!("is wrong: {error}")))?.0 {
+        fields.add_form_value(name, value.into(), &["order", "after", "variant"])?;
+    }
+    Ok(fields.declared_as(shape))
 }
 
 pub async fn retrieve(gateway: Data<Gateway>, id: Path<String>) -> Result<Json<Value>, ApiError> {
@@ -123,10 +128,8 @@ pub async fn delete(gateway: Data<Gateway>, id: Path<String>) -> Result<Json<Val
 }
 
 pub async fn list(gateway: Data<Gateway>, http: HttpRequest) -> Result<Json<Value>, ApiError> {
-    let mut query = query(&http)?;
-    let limit =
-        query.take::<String>("limit")?.map_or(Some(20), |limit| limit.parse().ok()).filter(|&limit| limit <= 100);
-    let limit: usize = limit.ok_or_else(|| query.invalid("limit", "must be between 0 and 100"))?;
+    let mut query = query(&http, &requests::VIDEO_LIST)?;
+    let limit = query.within("limit", 0..=MAX_LISTED)?.unwrap_or(20);
     let mut ids = gateway.jobs.ids();
     match query.take::<String>("order")?.as_deref() {
         None | Some("desc") => ids.reverse(),
@@ -144,7 +147,7 @@ pub async fn list(gateway: Data<Gateway>, http: HttpRequest) -> Result<Json<Valu
 }
 
 pub async fn content(gateway: Data<Gateway>, id: Path<String>, http: HttpRequest) -> Result<HttpResponse, ApiError> {
-    let mut query = query(&http)?;
+    let mut query = query(&http, &requests::VIDEO_CONTENT)?;
     query.allow("variant", &[json!("video")]).and(query.finish())?;
     // Once it is open, the file outlasts its job's expiry.
     let open = |job: &Job| match job.outcome.as_ref().map(|outcome| &outcome.file) {

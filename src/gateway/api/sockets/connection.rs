@@ -17,13 +17,12 @@ use plane::Fault;
 
 use super::{Ask, Machine, Output, Ticket, refusal};
 use crate::gateway::api::ApiError;
+use crate::gateway::api::body::LIGHT_BYTES;
 use crate::gateway::{Event, Gateway, Origin};
 
 const TICK: Duration = Duration::from_millis(100);
 /// While this much waits for a client, its own messages are not read either.
 const MAX_UNSENT_BYTES: usize = 8 << 20;
-/// A longer message is handled on a thread that serves nothing else.
-const LIGHT_MESSAGE_BYTES: usize = 32 << 10;
 
 static OPEN: AtomicU32 = AtomicU32::new(0);
 
@@ -150,7 +149,7 @@ async fn receive<M: Machine>(
     mut machine: Box<M>,
     text: impl AsRef<str> + Send + 'static,
 ) -> Option<Box<M>> {
-    let is_light = text.as_ref().len() <= LIGHT_MESSAGE_BYTES;
+    let is_light = text.as_ref().len() <= LIGHT_BYTES;
     let work = move || (machine.receive(Instant::now(), text.as_ref()), machine);
     let (trials, mut machine) = if is_light { work() } else { web::block(work).await.ok()? };
     if !trials.is_empty() {

@@ -11,6 +11,7 @@ use plane::Itinerary;
 use serde_json::Value;
 
 use crate::gateway::api::ApiError;
+use crate::gateway::api::body::count_values;
 use crate::gateway::{Event, Gateway, Origin};
 
 /// Holds a request open. Dropping it cancels the request in every stage.
@@ -90,6 +91,7 @@ fn cost(message: &Message) -> usize {
 }
 
 pub fn parse(message: &str) -> Result<Value, ApiError> {
+    count_values(message.as_bytes())?;
     serde_json::from_str(message).map_err(|error| refusal("invalid_json", format!("the message is not JSON: {error}")))
 }
 

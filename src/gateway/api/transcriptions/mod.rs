@@ -4,7 +4,7 @@ mod pieces;
 mod transcript;
 mod upload;
 
-use actix_web::web::{self, Data, Payload, ReqData, ServiceConfig};
+use actix_web::web::{Data, Payload, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
 use bytes::Bytes;
 use futures_util::stream::unfold;
@@ -15,18 +15,10 @@ use super::attachments::{digest, sound_track};
 use super::plan::{names_pipeline, names_stage, unknown_model};
 use super::streaming::{event_stream, server_sent_event};
 use super::{ApiError, Fields};
-use crate::gateway::http::resource;
 use crate::gateway::{Gateway, Origin};
 use crate::pipeline::Stage;
 use pieces::Pieces;
 use transcript::{Format, Transcript};
-
-pub fn routes(config: &mut ServiceConfig) {
-    for (path, translate) in [("/v1/audio/transcriptions", false), ("/v1/audio/translations", true)] {
-        let handler = move |gateway, origin, request, body| handle(gateway, origin, request, body, translate);
-        config.service(resource(path, web::post().to(handler)));
-    }
-}
 
 /// The stage that transcribes: the one that `model` names, or else the first.
 pub async fn listener<'a>(gateway: &'a Gateway, model: &str) -> Result<&'a Stage, Fault> {
@@ -104,14 +96,14 @@ impl Request {
     }
 }
 
-async fn handle(
+pub async fn handle(
     gateway: Data<Gateway>,
     origin: ReqData<Origin>,
     request: HttpRequest,
     body: Payload,
     translate: bool,
 ) -> Result<HttpResponse, ApiError> {
-    let (fields, upload) = upload::receive(&request, body).await?;
+    let (fields, upload) = upload::receive(&request, body, &gateway.pipeline.config).await?;
     let Request { leg, format, stream } = Request::read(&gateway, fields, translate).await?;
     let mut pieces = Pieces::open(gateway, *origin, leg, upload).await?;
     if !stream {

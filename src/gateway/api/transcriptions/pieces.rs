@@ -6,7 +6,7 @@ use actix_web::web::Data;
 use media::decode::Recording;
 use models::whisper::{WINDOW, window_length};
 use plane::{Fault, FaultKind, Heard, Input, Job, Leg, Mark, Media};
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::input;
 use super::transcript::Transcript;
@@ -19,10 +19,17 @@ const PIECE: usize = 4 * WINDOW;
 /// A recording that has begun waits for a place at a stage that is full.
 const RETRY_EVERY: Duration = Duration::from_millis(50);
 
+/// The recordings that have pieces left, each of which may keep an ffmpeg waiting.
+static UNFINISHED: Semaphore = Semaphore::const_new(64);
+
+/// With its samples, and whether more follow.
+type Piece = (Input, usize, bool);
+
 struct Reader {
     recording: Recording,
     unsent: Vec<f32>,
     _disk: SemaphorePermit<'static>,
+    _place: Option<SemaphorePermit<'static>>,
 }
 
 pub struct Pieces {
@@ -38,8 +45,8 @@ pub struct Pieces {
 }
 
 impl Reader {
-    /// The next piece and its samples, and whether more follow. It ends where the stage would end a window.
-    fn read(&mut self) -> anyhow::Result<(Input, usize, bool)> {
+    /// A piece ends where the stage would end a window.
+    fn read(&mut self) -> anyhow::Result<Piece> {
         self.recording.fill(&mut self.unsent, PIECE + 1)?;
         let mut length = if self.unsent.len() > PIECE { 0 } else { self.unsent.len() };
         while length < self.unsent.len() && length + WINDOW <= PIECE {
@@ -53,16 +60,20 @@ impl Reader {
 impl Pieces {
     /// Resolves once the first piece is admitted, so that a refusal can still be a status.
     pub async fn open(gateway: Data<Gateway>, origin: Origin, leg: Leg, upload: Upload) -> Result<Self, Fault> {
-        let recording = on_decoder("file", || Recording::open(upload.file, Media::SAMPLE_RATE, MAX_SECONDS)).await?;
-        let reader = Reader { recording, unsent: Vec::new(), _disk: upload.disk };
-        let (reader, reply, offset, transcript) = (Some(reader), None, 0.0, Transcript::default());
-        let mut pieces = Self { gateway, origin, leg, reader, reply, offset, transcript };
-        pieces.send().await.map(|()| pieces)
+        // In one turn, so that no ffmpeg waits for another.
+        let begin = || {
+            let recording = Recording::open(upload.file, Media::SAMPLE_RATE, MAX_SECONDS)?;
+            let mut reader = Reader { recording, unsent: Vec::new(), _disk: upload.disk, _place: None };
+            Ok((reader.read()?, reader))
+        };
+        let (piece @ (.., goes_on), mut reader) = on_decoder("file", begin).await?;
+        reader._place = goes_on.then(|| UNFINISHED.try_acquire()).transpose().map_err(|_| Fault::busy("encoder"))?;
+        let (reply, offset, transcript) = (None, 0.0, Transcript::default());
+        let mut pieces = Self { gateway, origin, leg, reader: None, reply, offset, transcript };
+        pieces.send(piece, reader).await.map(|()| pieces)
     }
 
-    async fn send(&mut self) -> Result<(), Fault> {
-        let Some(mut reader) = self.reader.take() else { return Ok(()) };
-        let ((input, samples, goes_on), reader) = on_decoder("file", move || Ok((reader.read()?, reader))).await?;
+    async fn send(&mut self, (input, samples, goes_on): Piece, reader: Reader) -> Result<(), Fault> {
         (self.reader, self.offset) = (goes_on.then_some(reader), self.transcript.duration);
         self.transcript.duration += samples as f64 / f64::from(Media::SAMPLE_RATE);
         if let Some(transcription) = &mut self.leg.job.transcription {
@@ -86,8 +97,9 @@ impl Pieces {
     pub async fn next(&mut self) -> Result<Option<Vec<String>>, Fault> {
         let mut texts = Vec::new();
         while texts.is_empty() {
-            if self.reply.is_none() {
-                self.send().await?;
+            if let Some(mut reader) = self.reader.take_if(|_| self.reply.is_none()) {
+                let (piece, reader) = on_decoder("file", move || Ok((reader.read()?, reader))).await?;
+                self.send(piece, reader).await?;
             }
             let Some(reply) = &mut self.reply else { return Ok(None) };
             for event in reply.next().await? {

@@ -1,26 +1,23 @@
 //! Takes a form whose file may be far too large for memory.
 
 use std::io::Write;
-use std::time::Duration;
 
 use actix_multipart::Multipart;
 use actix_web::http::StatusCode;
-use actix_web::http::header::CONTENT_LENGTH;
 use actix_web::{HttpRequest, web};
 use futures_util::TryStreamExt;
 use plane::Fault;
 use tempfile::NamedTempFile;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Instant, timeout_at};
 
-use crate::gateway::api::fields::{BODY_TIMEOUT, broken_form};
+use crate::gateway::api::body::{Pace, broken_form, declared_length};
+use crate::gateway::api::contract::requests;
 use crate::gateway::api::{ApiError, Fields};
+use crate::pipeline::Config;
 
 const MAX_FILE_BYTES: usize = 2 << 30;
 /// Of all the other fields together.
 const MAX_TEXT_BYTES: usize = 64 << 10;
-/// An upload may pause for [`BODY_TIMEOUT`], and fall that far behind this pace.
-const MIN_BYTES_PER_SECOND: f64 = 8192.0;
 const TEXTS: [&str; 5] = ["model", "language", "prompt", "response_format", "stream"];
 
 /// The disk that all uploads may take. Each takes a share at least, so this bounds their number too.
@@ -32,31 +29,28 @@ pub struct Upload {
     pub disk: SemaphorePermit<'static>,
 }
 
-pub async fn receive(request: &HttpRequest, body: web::Payload) -> Result<(Fields, Upload), ApiError> {
+pub async fn receive(request: &HttpRequest, body: web::Payload, config: &Config) -> Result<(Fields, Upload), ApiError> {
     let too_large = |name: &str, limit: usize| {
         let message = format!("`{name}` takes the form over its limit of {limit} bytes");
         ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message).with_param(name)
     };
-    let length = request.headers().get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    if length > Some(MAX_FILE_BYTES + MAX_TEXT_BYTES) {
+    if declared_length(request) > Some(MAX_FILE_BYTES + MAX_TEXT_BYTES) {
         return Err(too_large("file", MAX_FILE_BYTES));
     }
     let share = || DISK.try_acquire().map_err(|_| Fault::busy("encoder"));
     let (mut disk, mut file, mut fields) = (share()?, None, Fields::default());
-    let (mut form, mut deadline) = (Multipart::new(request.headers(), body), Instant::now() + BODY_TIMEOUT);
-    let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", "the upload stalled".into());
+    let (mut form, mut pace) = (Multipart::new(request.headers(), body), Pace::new(config));
     let (mut file_bytes, mut text_bytes) = (0, 0);
-    while let Some(mut field) = timeout_at(deadline, form.try_next()).await.map_err(late)?.map_err(broken_form)? {
+    while let Some(mut field) = pace.wait(form.try_next()).await?.map_err(broken_form)? {
         let (name, mut text) = (field.name().unwrap_or_default().to_owned(), Vec::new());
         if name == "file" && file.replace(NamedTempFile::new().map_err(Fault::internal)?).is_some() {
             Err(Fault::invalid("file", "must be given once"))?;
         }
         text_bytes += name.len() + 64;
         while text_bytes <= MAX_TEXT_BYTES
-            && let Some(bytes) = timeout_at(deadline, field.try_next()).await.map_err(late)?.map_err(broken_form)?
+            && let Some(bytes) = pace.wait(field.try_next()).await?.map_err(broken_form)?
         {
-            let earned = Duration::from_secs_f64(bytes.len() as f64 / MIN_BYTES_PER_SECOND);
-            deadline = (deadline + earned).min(Instant::now() + BODY_TIMEOUT);
+            pace.count(bytes.len());
             let Some(file) = file.as_mut().filter(|_| name == "file") else {
                 text_bytes += bytes.len();
                 text.extend(bytes);
@@ -77,5 +71,10 @@ pub async fn receive(request: &HttpRequest, body: web::Payload) -> Result<(Field
             fields.add_form_value(name, text, &TEXTS)?;
         }
     }
-    Ok((fields, Upload { file: file.ok_or_else(|| Fault::invalid("file", "is required"))?, disk }))
+    let file = file.ok_or_else(|| Fault::invalid("file", "is required"))?;
+    // The declaration requires a file.
+    fields.add_form_value("file".into(), Vec::new(), &[])?;
+    fields = fields.declared_as(&requests::TRANSCRIPTION);
+    fields.skip(&["file"]);
+    Ok((fields, Upload { file, disk }))
 }
