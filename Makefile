@@ -50,5 +50,7 @@ bench: build
 	.venv/bin/pip install --quiet --requirement benches/requirements.txt
 	.venv/bin/pip install --quiet --no-deps vllm-omni==0.30.0 sglang-omni==0.1.9
 	.venv/bin/python benches/compare.py
+	.venv/bin/python benches/cluster.py
+	.venv/bin/python benches/wide.py
 
 export PROMPT

@@ -23,7 +23,11 @@ for program in make cmake ffmpeg; do
 done
 python3 -c 'import ensurepip, venv' 2>/dev/null || missing+=(python3-venv)
 if [ "${1:-}" = python ]; then
-  command -v chromium >/dev/null || missing+=(chromium)
+  for program in chromium espeak-ng; do
+    command -v $program >/dev/null || missing+=("$program")
+  done
+  # Recordings of human speech.
+  [ -d /usr/share/pocketsphinx/test ] || ! command -v apt-get >/dev/null || missing+=(pocketsphinx-testdata)
 fi
 if ((${#missing[@]})); then
   command -v apt-get >/dev/null || { echo "Install these first: ${missing[*]}" >&2; exit 1; }

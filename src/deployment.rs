@@ -92,7 +92,7 @@ async fn serve_http(gateway: Arc<Gateway>, (listener, access): (TcpListener, Acc
     }
     gateway.drain();
     let drained = async {
-        while gateway.open_requests().await > 0 {
+        while !gateway.is_idle().await {
             tokio::time::sleep(POLL).await;
         }
     };

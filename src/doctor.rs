@@ -18,7 +18,6 @@ unsafe extern "C" {
 }
 
 pub fn run() -> Result<()> {
-    check_libtorch()?;
     println!("cpu: {} threads, {}", std::thread::available_parallelism()?, HumanBytes(device_memory(Device::Cpu)?));
     println!("libtorch: {TORCH}, in {}", libtorch_folder());
     report("ffmpeg", ffmpeg());

@@ -32,7 +32,7 @@ fn main() -> ExitCode {
     let format =
         tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false).with_ansi(stderr().is_terminal());
     tracing_subscriber::registry().with(format).with(targets.with_default(LevelFilter::OFF)).init();
-    let outcome = execute(cli.command);
+    let outcome = doctor::check_libtorch().and_then(|()| execute(cli.command));
     if let Err(error) = &outcome {
         eprintln!("error: {error:#}");
     }

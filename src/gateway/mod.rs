@@ -41,6 +41,20 @@ pub struct Gateway {
     exporter: Option<Exporter>,
     recorder: PrometheusHandle,
     draining: AtomicBool,
+    passes: Arc<()>,
+}
+
+/// For a call that makes several requests. A gateway that drains waits for it, and still takes them.
+pub struct Pass {
+    switchboard: Addr<Switchboard>,
+    _counted: Arc<()>,
+}
+
+impl Pass {
+    /// Resolves with the request's first output at hand, so that a refusal or an early fault can still be a status.
+    pub async fn open(&self, origin: Origin, itinerary: Itinerary) -> Result<Reply, Fault> {
+        Reply::open(self.switchboard.clone(), origin, itinerary).await
+    }
 }
 
 impl Gateway {
@@ -60,15 +74,17 @@ impl Gateway {
         let dispatcher = Dispatcher::new(Links::new(rand::random(), Instant::now()), policy);
         let (address, jobs) = (sockets.address().into(), Jobs::new(config));
         let switchboard = Switchboard::new(dispatcher, sockets, recorder.clone(), exporter.clone()).start();
-        Ok(Arc::new(Self { pipeline, address, jobs, scaler, switchboard, exporter, recorder, draining: false.into() }))
+        let (draining, passes) = Default::default();
+        Ok(Arc::new(Self { pipeline, address, jobs, scaler, switchboard, exporter, recorder, draining, passes }))
     }
 
-    /// Resolves with the request's first output at hand, so that a refusal or an early fault can still be a status.
+    pub fn admit(&self) -> Result<Pass, Fault> {
+        let pass = || Pass { switchboard: self.switchboard.clone(), _counted: self.passes.clone() };
+        (!self.is_draining()).then(pass).ok_or_else(Fault::shutting_down)
+    }
+
     pub async fn open(&self, origin: Origin, itinerary: Itinerary) -> Result<Reply, Fault> {
-        if self.is_draining() {
-            return Err(Fault::shutting_down());
-        }
-        Reply::open(self.switchboard.clone(), origin, itinerary).await
+        self.admit()?.open(origin, itinerary).await
     }
 
     /// Refuses new requests from now on.
@@ -91,8 +107,8 @@ impl Gateway {
         }
     }
 
-    pub async fn open_requests(&self) -> usize {
-        self.inspect(Dispatcher::open_requests).await
+    pub async fn is_idle(&self) -> bool {
+        self.inspect(Dispatcher::open_requests).await == 0 && Arc::strong_count(&self.passes) == 1
     }
 
     /// In the pipeline's order.

@@ -118,6 +118,8 @@ pub struct Profile {
     pub voices: Vec<String>,
     /// Whether the stage turns sound into words.
     pub transcribes: bool,
+    /// Whether a talker speaks only its own thinker's replies.
+    pub replies_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

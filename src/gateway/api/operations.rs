@@ -72,6 +72,7 @@ pub async fn stages(gateway: Data<Gateway>) -> Json<Value> {
             "queued_bytes": vitals.queued_bytes,
             "stalls": vitals.stalls,
             "busy": vitals.busy,
+            "replies_only": hello.profile.replies_only,
         })
     };
     let (pipeline, replicas) = (&gateway.pipeline, gateway.replicas().await);

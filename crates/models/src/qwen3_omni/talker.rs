@@ -129,6 +129,7 @@ impl Model for Talker {
                 f64::from(Code2WavConfig::SAMPLE_RATE) / config.code2wav_config.samples_per_frame() as f64,
             ),
             voices: config.talker_config.speaker_id.keys().cloned().collect(),
+            replies_only: true,
             ..Profile::default()
         }
     }

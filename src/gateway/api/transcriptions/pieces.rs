@@ -12,7 +12,7 @@ use super::input;
 use super::transcript::Transcript;
 use super::upload::Upload;
 use crate::gateway::api::attachments::on_decoder;
-use crate::gateway::{Event, Gateway, Origin, Reply};
+use crate::gateway::{Event, Gateway, Origin, Pass, Reply};
 
 const MAX_SECONDS: f64 = 4.0 * 3600.0;
 const PIECE: usize = 4 * WINDOW;
@@ -33,7 +33,7 @@ struct Reader {
 }
 
 pub struct Pieces {
-    gateway: Data<Gateway>,
+    pass: Pass,
     origin: Origin,
     leg: Leg,
     /// It is gone once the last piece has been read.
@@ -69,7 +69,7 @@ impl Pieces {
         let (piece @ (.., goes_on), mut reader) = on_decoder("file", begin).await?;
         reader._place = goes_on.then(|| UNFINISHED.try_acquire()).transpose().map_err(|_| Fault::busy("encoder"))?;
         let (reply, offset, transcript) = (None, 0.0, Transcript::default());
-        let mut pieces = Self { gateway, origin, leg, reader: None, reply, offset, transcript };
+        let mut pieces = Self { pass: gateway.admit()?, origin, leg, reader: None, reply, offset, transcript };
         pieces.send(piece, reader).await.map(|()| pieces)
     }
 
@@ -83,7 +83,7 @@ impl Pieces {
         let leg = Leg { job: Job { input, ..self.leg.job.clone() }, ..self.leg.clone() };
         while self.reply.is_none() {
             let origin = if self.offset == 0.0 { self.origin } else { self.origin.sibling() };
-            match self.gateway.open(origin, vec![leg.clone()]).await {
+            match self.pass.open(origin, vec![leg.clone()]).await {
                 Err(Fault { kind: FaultKind::Busy { .. }, .. }) if self.offset > 0.0 => {
                     tokio::time::sleep(RETRY_EVERY).await
                 }
