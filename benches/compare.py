@@ -12,9 +12,14 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import llama_peer
+import realtime
+import whisper_peer
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
 from serving import PROGRAM, Server, serve
@@ -49,6 +54,7 @@ class Comparison:
         self.llama = {clients: llama_peer.Context(model, clients) for clients in (1, 8)}
         self.piper = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", VOICE + end) for end in ("", ".json")))
         list(self.piper.synthesize(SENTENCES[0]))
+        self.whisper = whisper_peer.load_model()
 
     def prompt(self, text: str) -> list[int]:
         messages = [{"role": "user", "content": text}]
@@ -93,6 +99,28 @@ class Comparison:
         ours = self.server.bench("voice", questions)["first_audio_ms"]["p50"]
         return {"First audio of a spoken chat reply, ms": (statistics.median(first) * 1e3, ours)}
 
+    def chain(self, wav: bytes) -> float:
+        """Each peer is timed alone, since the threads of the one before would spin in its way."""
+        steps: list[Callable[[Any], Any]] = [
+            partial(whisper_peer.transcribe, self.whisper),
+            self.first_sentence,
+            lambda sentence: next(iter(self.piper.synthesize(sentence))),
+        ]
+        value, seconds = wav, 0.0
+        for step in steps:
+            time.sleep(0.25)
+            start = time.perf_counter()
+            value = step(value)
+            seconds += time.perf_counter() - start
+        return seconds
+
+    def listening(self, topic: str) -> Round:
+        committed, detected = (
+            [question.format(f"{kind} {topic}") for question in QUESTIONS[:3]] for kind in ("old", "new")
+        )
+        answers = realtime.first_audio(self.server.url, self.chain, committed, detected)
+        return whisper_peer.compare(self.whisper, self.server.url) | answers
+
 
 def hops() -> Round:
     """Against the better of the two peers."""
@@ -115,11 +143,14 @@ def main() -> None:
         compare = Comparison(server)
         for topic in TOPICS[:rounds]:
             measures = compare.decode(1) | compare.decode(8) | compare.speech() | compare.spoken_reply(topic)
+            measures |= compare.listening(topic)
             # The peers' transports now and then hang, which should not cost the other rows.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 measures |= hops()
             for name, pair in measures.items():
                 results[name].append(pair)
+        for name, times in realtime.interruptions(server.url).items():
+            print(f"{name}: median {statistics.median(times):.0f}, worst {max(times):.0f}")
     print("| Measure | Peer | omnistage | Times better | Range over rounds |\n|---|---|---|---|---|")
     for name, pairs in results.items():
         gains = [theirs / ours if name.endswith(("ms", "µs")) else ours / theirs for theirs, ours in pairs]

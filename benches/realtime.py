@@ -1,9 +1,8 @@
 """Times a spoken turn over /v1/realtime beside faster-whisper, llama.cpp and Piper chained, and times interruptions.
 
-Run with a server's URL. Both sides get the same recordings, which the server makes, and are told the language.
+Both sides get the same recordings, which the server makes, and are told the language.
 """
 
-import argparse
 import base64
 import contextlib
 import json
@@ -23,8 +22,8 @@ WAV_HEADER_BYTES = 44
 SILENCE_MS = 500
 PACKET_SECONDS = 0.02
 AUDIO = "response.output_audio.delta"
-# Takes a WAV file, and returns once it has the first audio of its answer.
-Chain = Callable[[bytes], object]
+# Takes a WAV file, and gives the seconds until it has the first audio of its answer.
+Chain = Callable[[bytes], float]
 
 
 def send(socket: ClientConnection, kind: str, **fields: Any) -> None:
@@ -114,12 +113,6 @@ def settled(measure: Callable[..., float], *arguments: Any) -> float:
     return 1e3 * measure(*arguments)
 
 
-def time_chain(chain: Chain, wav: bytes) -> float:
-    start = time.perf_counter()
-    chain(wav)
-    return time.perf_counter() - start
-
-
 def first_audio(url: str, chain: Chain, committed: list[str], detected: list[str]) -> dict[str, tuple[float, float]]:
     """The chain's median and ours. No question may have been asked before, or a prefix cache would hold it."""
     results = {}
@@ -128,7 +121,7 @@ def first_audio(url: str, chain: Chain, committed: list[str], detected: list[str
         (f"with {SILENCE_MS} ms of silence", answer_after_silence, detected, SILENCE_MS),
     ]:
         wavs = [whisper_peer.speak(url, question) for question in questions]
-        pairs = [(wait + settled(time_chain, chain, wav), settled(measure, url, wav)) for wav in wavs]
+        pairs = [(wait + settled(chain, wav), settled(measure, url, wav)) for wav in wavs]
         theirs, ours = map(statistics.median, zip(*pairs, strict=True))
         results[f"End of speech to first audio, {name}, ms"] = (theirs, ours)
     return results
@@ -140,28 +133,3 @@ def interruptions(url: str) -> dict[str, list[float]]:
         "Speech onset to last audio, ms": [settled(interrupt, url, wav) for wav in wavs],
         "response.cancel to last audio, ms": [settled(interrupt, url, None) for _ in wavs],
     }
-
-
-def main() -> None:
-    import compare  # It may import this module.
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, len(compare.TOPICS) // 2 + 1))
-    arguments = parser.parse_args()
-    peers, whisper = compare.Comparison(arguments.url), whisper_peer.load_model()
-
-    def chain(wav: bytes) -> object:
-        return next(iter(peers.piper.synthesize(peers.first_sentence(whisper_peer.transcribe(whisper, wav)))))
-
-    chain(whisper_peer.speak(arguments.url, "Are you there?"))
-    asked = ([question.format(topic) for question in compare.QUESTIONS] for topic in compare.TOPICS)
-    for _ in range(arguments.rounds):
-        for name, (theirs, ours) in first_audio(arguments.url, chain, next(asked), next(asked)).items():
-            print(f"{name}: the chain {theirs:.0f}, omnistage {ours:.0f}, {theirs / ours:.2f} times better", flush=True)
-    for name, times in interruptions(arguments.url).items():
-        print(f"{name}: median {statistics.median(times):.0f}, worst {max(times):.0f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,5 @@
-"""faster-whisper on whisper-base in f32, greedy, called in this process with no server around it.
+"""faster-whisper on whisper-base in f32, greedy, called in this process with no server around it."""
 
-Run with a server's URL, it times both on speech that the server makes.
-"""
-
-import argparse
 import io
 import json
 import os
@@ -77,17 +73,3 @@ def compare(model: Any, url: str) -> dict[str, tuple[float, float]]:
         ours.append(time.perf_counter() - start)
         assert heard == expected, (heard, expected)
     return {"Transcribing a 5 s clip, ms": (statistics.median(theirs) * 1e3, statistics.median(ours) * 1e3)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", default="http://127.0.0.1:8000")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments, model = parser.parse_args(), load_model()
-    for _ in range(arguments.rounds):
-        for name, (theirs, ours) in compare(model, arguments.url).items():
-            print(f"{name}: faster-whisper {theirs:.0f}, omnistage {ours:.0f}, {theirs / ours:.2f} times better")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,9 @@
 //! Runs a pipeline's workers as child processes, restarts those that die, and adds or retires replicas.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,6 +32,7 @@ pub struct Rescale {
 /// A worker that is kept running.
 struct Post {
     stages: Vec<String>,
+    is_warm: Rc<Cell<bool>>,
     /// Takes the time that the worker has to leave.
     dismiss: oneshot::Sender<Duration>,
     supervisor: JoinHandle<()>,
@@ -76,13 +79,22 @@ impl<'a> Launcher<'a> {
             dismiss(self.posts.split_off(before), self.notice()).await;
             return Err(Fault::internal(error));
         }
-        // The oldest stay, for their caches.
+        // The warm stay, and of those the oldest, for their caches.
+        self.posts.sort_by_key(|post| !post.is_warm.get());
         let (mut kept, notice) = (shared, self.notice());
         let surplus = self.posts.extract_if(.., |post| {
             kept += usize::from(post.stages == [stage]);
             post.stages == [stage] && kept > replicas
         });
         dismiss(surplus.collect(), notice).await;
+        let is_down = |post: &Post| !post.is_warm.get() && post.stages.iter().any(|name| name == stage);
+        let deadline = Instant::now() + notice;
+        while self.posts.iter().any(is_down) {
+            if Instant::now() > deadline {
+                return Err(Fault::unavailable(stage, "has a replica that is still being restarted"));
+            }
+            tokio::time::sleep(POLL).await;
+        }
         Ok(())
     }
 
@@ -98,8 +110,11 @@ impl<'a> Launcher<'a> {
             command.arg("worker").args(stages.iter().flat_map(|stage| ["--stage", stage]));
             command.args(["--join", &self.rendezvous.endpoint(), "--config"]).arg(&self.config);
             let ((dismiss, dismissed), (started, start)) = (oneshot::channel(), oneshot::channel());
-            let supervisor = Supervisor { stages: stages.clone(), command, gateway: self.gateway.clone(), child: None };
-            self.posts.push(Post { stages, dismiss, supervisor: actix::spawn(supervisor.run(started, dismissed)) });
+            let (gateway, is_warm) = (self.gateway.clone(), Rc::<Cell<bool>>::default());
+            let supervisor =
+                Supervisor { stages: stages.clone(), command, gateway, child: None, is_warm: is_warm.clone() };
+            let supervisor = actix::spawn(supervisor.run(started, dismissed));
+            self.posts.push(Post { stages, is_warm, dismiss, supervisor });
             starts.push(async { start.await? });
         }
         try_join_all(starts).await.map(drop)
@@ -123,6 +138,7 @@ struct Supervisor {
     command: Command,
     gateway: Arc<Gateway>,
     child: Option<Child>,
+    is_warm: Rc<Cell<bool>>,
 }
 
 impl Supervisor {
@@ -159,11 +175,13 @@ impl Supervisor {
                 bail!("the {name} worker ended while starting ({})", status?);
             }
         }
+        self.is_warm.set(true);
         Ok(())
     }
 
     async fn wait(&mut self) -> Result<Infallible> {
         let status = self.child.as_mut().context("no worker runs")?.wait().await?;
+        self.is_warm.set(false);
         bail!("the {} worker ended ({status})", self.stages.join("+"))
     }
 

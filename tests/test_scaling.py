@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from harness import CHAT, SPEECH, SPEECH_ONLY, Server, events, run, slow_client, user, wait_for
 
@@ -126,3 +127,14 @@ def test_a_long_reply_resumes_to_the_same_bytes_in_any_format(server, fields):
         assert start + response.read() == whole
     assert "resumed at" in run("trace", "--url", server.url).stdout
     assert scale(server, "decoder=1").returncode == 0
+
+
+def test_scaling_down_keeps_the_replica_that_lives(server):
+    assert scale(server, "talker=2").returncode == 0
+    oldest, newest = sorted(
+        (row["pid"] for row in server.stages("talker")), key=lambda pid: psutil.Process(pid).create_time()
+    )
+    os.kill(oldest, signal.SIGKILL)
+    wait_for(lambda: not psutil.pid_exists(oldest))
+    assert scale(server, "talker=1").returncode == 0
+    wait_for(lambda: [row["pid"] for row in server.stages("talker")] == [newest])

@@ -106,10 +106,11 @@ impl Handler<Open> for Switchboard {
 
     fn handle(
         &mut self,
-        Open { origin: Origin { ticket, trace, arrived }, itinerary, gone, first }: Open,
+        Open { origin: Origin { ticket, trace, arrived, is_sequel }, itinerary, gone, first }: Open,
         context: &mut Context<Self>,
     ) {
-        self.now().open(ticket, trace, arrived, itinerary);
+        let open = if is_sequel { Dispatcher::open_sequel } else { Dispatcher::open };
+        open(self.now(), ticket, trace, arrived, itinerary);
         self.waiting.insert(ticket, first);
         context.spawn(gone.into_actor(self).then(move |_, this, _| {
             this.waiting.remove(&ticket);

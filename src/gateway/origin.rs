@@ -9,6 +9,7 @@ pub struct Origin {
     pub(super) ticket: Ticket,
     pub(super) trace: Trace,
     pub(super) arrived: Instant,
+    pub(super) is_sequel: bool,
 }
 
 impl Origin {
@@ -19,12 +20,18 @@ impl Origin {
             ticket: rand::random(),
             trace: traceparent.and_then(parse).unwrap_or_else(fresh),
             arrived: Instant::now(),
+            is_sequel: false,
         }
     }
 
     /// Another request in the same trace, which begins now.
     pub fn sibling(&self) -> Self {
         Self { trace: self.trace, ..Self::new(None) }
+    }
+
+    /// A sibling that goes on with this one's work, so that refusing it would lose what has been done.
+    pub fn sequel(&self) -> Self {
+        Self { is_sequel: true, ..self.sibling() }
     }
 
     pub fn id(&self) -> String {

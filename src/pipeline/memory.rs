@@ -13,7 +13,7 @@ use crate::hub;
 
 /// A CUDA context, and the libraries that a process loads into it.
 const PROCESS_BYTES: u64 = 1 << 30;
-const CACHE_TOKENS: std::ops::RangeInclusive<u64> = 4096..=1 << 20;
+const LEAST_CACHE_TOKENS: u64 = 4096;
 
 struct Claim {
     stage: String,
@@ -59,10 +59,11 @@ impl Pipeline {
             }
         }
         for (device, claims) in devices {
-            let tokens = NonZeroU32::new(share(device, compute::device_memory(device)?, &claims)? as u32);
+            let room = share(device, compute::device_memory(device)?, &claims)?;
             for claim in
                 claims.iter().filter(|claim| claim.cache_tokens.is_none() && claim.footprint.per_cache_token > 0)
             {
+                let tokens = NonZeroU32::new(room.min(claim.footprint.most_cache_tokens) as u32);
                 tracing::info!("the {} stage gets a cache of {} tokens", claim.stage, tokens.map_or(0, u32::from));
                 let own =
                     self.stages.iter_mut().filter(|stage| stage.name == claim.stage).map(|stage| &mut stage.settings);
@@ -79,7 +80,7 @@ fn share(device: Device, memory: u64, claims: &[Claim]) -> Result<u64> {
     let contexts =
         u64::from(device.is_cuda()) * PROCESS_BYTES * workers.iter().map(|(_, replicas)| replicas).sum::<u64>();
     let total = |tokens| contexts + claims.iter().map(|claim| claim.bytes(tokens)).sum::<u64>();
-    let least = *CACHE_TOKENS.start();
+    let least = LEAST_CACHE_TOKENS;
     let need =
         |claim: &Claim| format!("{} {} bytes ({})", claim.stage, claim.bytes(least), HumanBytes(claim.bytes(least)));
     ensure!(
@@ -90,7 +91,7 @@ fn share(device: Device, memory: u64, claims: &[Claim]) -> Result<u64> {
         HumanBytes(total(least)),
         claims.iter().map(need).collect::<Vec<_>>().join(", ")
     );
-    Ok(((memory - total(0)) / (total(1) - total(0)).max(1)).min(*CACHE_TOKENS.end()))
+    Ok((memory - total(0)) / (total(1) - total(0)).max(1))
 }
 
 #[cfg(test)]
@@ -105,7 +106,12 @@ mod tests {
                 stage: stage.into(),
                 worker: "model".into(),
                 replicas: 1,
-                footprint: Footprint { weights: gib * GIB, workspace: GIB, per_cache_token },
+                footprint: Footprint {
+                    weights: gib * GIB,
+                    workspace: GIB,
+                    per_cache_token,
+                    most_cache_tokens: 1 << 20,
+                },
                 cache_tokens: NonZeroU32::new(tokens),
             },
         )

@@ -1,7 +1,10 @@
 //! A request's own thread. Codecs, interpolation and ffmpeg take time, and no other request may wait for them.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use models::Output;
@@ -15,10 +18,26 @@ use crate::runtime::guarded;
 /// Makes the device thread look at its requests again.
 pub type Wake = Arc<dyn Fn() + Send + Sync>;
 
+thread_local! {
+    /// On a request's own thread: the microseconds that it has worked, and when it last stopped waiting.
+    static TIMESHEET: RefCell<Option<(Arc<AtomicU64>, Instant)>> = const { RefCell::new(None) };
+}
+
+fn off_the_clock<T>(wait: impl FnOnce() -> T) -> T {
+    let worked = TIMESHEET.take().map(|(worked, since)| {
+        worked.fetch_add(since.elapsed().as_micros() as u64, Relaxed);
+        worked
+    });
+    let outcome = wait();
+    TIMESHEET.set(worked.map(|worked| (worked, Instant::now())));
+    outcome
+}
+
 /// The device thread's end. Dropping it ends the request's thread, and with that ffmpeg.
 pub struct Workshop {
     inputs: Sender<Payload>,
     outputs: Receiver<Result<Output>>,
+    worked: Arc<AtomicU64>,
 }
 
 pub struct Inputs {
@@ -43,14 +62,17 @@ impl Workshop {
         let ((inputs, receiver), (sender, outputs)) = (channel(1), channel(2));
         let (taken, given) =
             (Inputs { receiver, wake: wake.clone() }, Outputs { sender, wake: wake.clone(), piece_bytes });
+        let worked = Arc::<AtomicU64>::default();
+        let timesheet = Some((worked.clone(), Instant::now()));
         let run = move || {
+            TIMESHEET.set(timesheet);
             if let Err(error) = guarded(|| work(taken, given.clone())) {
                 // With the request gone, nobody is left to tell.
                 let _ = given.hand_over(Err(error));
             }
         };
         std::thread::Builder::new().name("workshop".into()).spawn(run).map_err(Fault::internal)?;
-        Ok(Self { inputs, outputs })
+        Ok(Self { inputs, outputs, worked })
     }
 
     pub fn next_piece(&mut self) -> Result<Vec<Output>> {
@@ -74,11 +96,15 @@ impl Work for Workshop {
         let _ = self.inputs.try_send(payload);
         Ok(())
     }
+
+    fn worked_aside(&mut self) -> Duration {
+        Duration::from_micros(self.worked.swap(0, Relaxed))
+    }
 }
 
 impl Inputs {
     pub fn next(&mut self) -> Result<Payload> {
-        let input = self.receiver.blocking_recv().context("the request is closed")?;
+        let input = off_the_clock(|| self.receiver.blocking_recv()).context("the request is closed")?;
         (self.wake)();
         Ok(input)
     }
@@ -90,7 +116,7 @@ impl Outputs {
     }
 
     fn hand_over(&self, output: Result<Output>) -> io::Result<()> {
-        self.sender.blocking_send(output).map_err(|_| io::Error::other("the request is closed"))?;
+        off_the_clock(|| self.sender.blocking_send(output)).map_err(|_| io::Error::other("the request is closed"))?;
         (self.wake)();
         Ok(())
     }

@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use metrics::{counter, gauge, histogram};
 use models::Output;
 use models::wire::Outgoing;
@@ -26,16 +25,6 @@ pub trait Runner {
 
     /// Runs some of the `ready` requests, which come the most urgent first. With no outcome, the thread sleeps.
     fn step(&mut self, desk: &mut Desk<Self::State>, ready: &[RequestId]) -> Outcomes;
-}
-
-/// tch reports a failed operation by panicking, and that must fail requests rather than the worker.
-pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message =
-            panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
-        // libtorch appends its C++ stack.
-        Err(anyhow!("{}", message.and_then(|text| text.split("Exception raised from").next()).unwrap_or("a panic")))
-    })
 }
 
 /// Orders on their way from the actor. None once the stage has stopped.
@@ -156,7 +145,7 @@ pub fn run<R: Runner>(
                 owners.into_iter().for_each(|id| desk.fail(id, Fault::internal(error)));
             }
         }
-        let worked = activity().worked();
+        let worked = activity().worked() + std::mem::take(&mut desk.worked_aside);
         *activity() = Activity { paused: desk.paused() as u64, stalls: desk.stalls, worked, working_since: None };
         underruns.absolute(desk.underruns);
         queued.set(pending.len() as f64);

@@ -12,6 +12,7 @@ mod worker;
 
 #[cfg(test)]
 pub(crate) use device::turn;
-pub(crate) use device::{Desk, Outcomes, Runner, guarded};
+pub(crate) use device::{Desk, Outcomes, Runner};
+pub(crate) use plane::guarded;
 pub use pump::{Linked, Pump};
 pub use worker::{StageSettings, WorkerSettings, run_worker};

@@ -44,6 +44,13 @@ pub struct Stage<S> {
     pub utilization: Utilization,
 }
 
+/// If the actor ends by a panic, its worker must end too, or nothing would restart it.
+impl<S> Drop for Stage<S> {
+    fn drop(&mut self) {
+        self.mailbox.close();
+    }
+}
+
 // Nothing in a stage is pinned, whatever its requests hold.
 impl<S> Unpin for Stage<S> {}
 

@@ -9,10 +9,10 @@ use actix::{Actor as _, Arbiter, ArbiterHandle};
 use anyhow::{Context, Result, bail};
 use compute::Placement;
 use models::{Actor, Autoregressive, Diffusion, Family, Host, Model, Options, Spec, Streaming, VideoDecoder};
-use plane::{FaultKind, Hello, Job, Links, Network, Sampling, Sockets, Station};
+use plane::{FaultKind, Hello, Job, Links, Network, Sampling, Sockets, Station, guarded};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::device::{self, Desk, Mailbox, Runner, guarded};
+use super::device::{self, Desk, Mailbox, Runner};
 use super::stage::{Publish, Stage};
 use crate::diffusion::Stepper;
 use crate::engine::Engine;

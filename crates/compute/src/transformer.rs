@@ -22,6 +22,11 @@ impl<M: FeedForward> Transformer<M> {
         KvCache::new(self.layers.len(), self.layers[0].attention.heads, tokens, placement)
     }
 
+    /// The keys and values of one token.
+    pub fn cache_values(&self) -> i64 {
+        self.layers.iter().map(|layer| 2 * layer.attention.heads.kv * layer.attention.heads.dim).sum()
+    }
+
     /// Takes the embeddings of a layout's rows to the normed hidden states of its outputs.
     pub fn forward(&self, x: Tensor, rotation: &Rotation, layout: &Layout, cache: &KvCache) -> Tensor {
         self.forward_with(x, rotation, layout, cache, |_, x| x)

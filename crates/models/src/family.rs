@@ -74,6 +74,18 @@ pub struct Footprint {
     /// Activations and graphs, on CUDA.
     pub workspace: u64,
     pub per_cache_token: u64,
+    /// The cache that it gets by default if there is room.
+    pub most_cache_tokens: u64,
+}
+
+impl Footprint {
+    /// Of the tensors that a hollow checkpoint was asked for, and the values in a token's cache.
+    pub(crate) fn of(hollow: &Checkpoint, cache_values: i64, workspace_mib: u64, placement: Placement) -> Self {
+        let values: i64 = hollow.asked().values().map(|shape| shape.iter().product::<i64>()).sum();
+        let [weights, per_cache_token] =
+            [values, cache_values].map(|values| values as u64 * placement.kind().elt_size_in_bytes() as u64);
+        Self { weights, workspace: workspace_mib << 20, per_cache_token, most_cache_tokens: 1 << 16 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -148,10 +160,12 @@ impl Family {
         }
     }
 
-    /// None for a family whose stages are small enough to need no plan.
+    /// None for a stage that is small enough to need no plan.
     pub fn footprint(self, actor: Actor, path: &Path, placement: Placement) -> Result<Option<Footprint>> {
         match self {
             Self::Qwen3Omni => qwen3_omni::footprint(actor, path, placement).map(Some),
+            Self::Llama if placement.device.is_cuda() => llama::footprint(path, placement).map(Some),
+            Self::Voxtral if placement.device.is_cuda() => voxtral::footprint(actor, path, placement).map(Some),
             Self::Wan => wan::Config::read(path)?.footprint(actor, placement).map(Some),
             _ => Ok(None),
         }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::message::LegIndex;
-use crate::{Chunk, Codes, Fault, Making, Measured, Micros, Payload, RawTensor, RequestId, micros};
+use crate::{Chunk, Codes, Fault, Making, Measured, Micros, Payload, RawTensor, RequestId, guarded, micros};
 
 /// A stream with less audio buffered than this is about to starve.
 const LOW_BUFFER: Duration = Duration::from_millis(400);
@@ -19,6 +19,11 @@ pub trait Work {
     /// Called only while the need is [`Need::Input`], so unread input holds back its producer.
     /// An error that is a [`Fault`] reaches the client as it is.
     fn feed(&mut self, payload: Payload) -> anyhow::Result<()>;
+
+    /// The time that other threads have worked on it since the last call.
+    fn worked_aside(&mut self) -> Duration {
+        Duration::ZERO
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,11 +125,21 @@ pub struct Desk<W, T = RawTensor> {
     /// How often a request has had to wait for credit, and how often its output came too late for a listener.
     pub stalls: u64,
     pub underruns: u64,
+    /// For the device thread to take.
+    pub worked_aside: Duration,
 }
 
 impl<W: Work, T: Measured> Desk<W, T> {
     pub fn new(units_per_second: Option<f64>) -> Self {
-        Self { seats: BTreeMap::new(), units_per_second, waiting: 0, reports: Vec::new(), stalls: 0, underruns: 0 }
+        Self {
+            seats: BTreeMap::new(),
+            units_per_second,
+            waiting: 0,
+            reports: Vec::new(),
+            stalls: 0,
+            underruns: 0,
+            worked_aside: Duration::ZERO,
+        }
     }
 
     pub fn obey(&mut self, now: Instant, orders: Orders<W>) {
@@ -166,11 +181,14 @@ impl<W: Work, T: Measured> Desk<W, T> {
         let (mut ready, mut failed) = (Vec::new(), Vec::new());
         for (&id, seat) in &mut self.seats {
             let Some(limit) = seat.limit else { continue };
+            let aside = seat.work.worked_aside();
+            seat.making.compute += aside.as_micros() as Micros;
+            self.worked_aside += aside;
             let need = loop {
                 let need = seat.work.need();
                 let Some((from, payload)) = seat.inbox.pop_front_if(|_| need == Need::Input) else { break Ok(need) };
                 self.reports.push(Report::Consumed(id, from, micros(now)));
-                if let Err(error) = seat.work.feed(payload) {
+                if let Err(error) = guarded(|| seat.work.feed(payload)) {
                     break Err(error);
                 }
             };

@@ -62,10 +62,23 @@ impl Dispatcher {
     }
 
     /// Asks a replica of each stage for a place. Output and faults both come by [`Self::take`].
-    pub fn open(&mut self, ticket: Ticket, mut trace: Trace, arrived: Instant, legs: Itinerary) {
+    pub fn open(&mut self, ticket: Ticket, trace: Trace, arrived: Instant, legs: Itinerary) {
+        self.enter(ticket, trace, arrived, legs, None);
+    }
+
+    /// For a later part of work that has begun. It is let in, and waits, as a request that has lost its replica.
+    pub fn open_sequel(&mut self, ticket: Ticket, trace: Trace, arrived: Instant, legs: Itinerary) {
+        let cause = Fault::unavailable(legs.first().map_or("", |leg| &leg.stage), "has no replica with room");
+        let rescue = Rescue { cause, deadline: self.links.now() + self.policy.failover_timeout };
+        self.enter(ticket, trace, arrived, legs, Some(rescue));
+    }
+
+    fn enter(&mut self, ticket: Ticket, mut trace: Trace, arrived: Instant, legs: Itinerary, rescue: Option<Rescue>) {
         let stages = legs.iter().map(|leg| leg.stage.clone()).collect();
         trace.recorded = self.traces.begin(ticket, trace, micros(arrived), stages);
-        self.sessions.insert(ticket, Session::new(RequestId { number: ticket, attempt: 0 }, trace, legs, arrived));
+        let mut session = Session::new(RequestId { number: ticket, attempt: 0 }, trace, legs, arrived);
+        session.rescue = rescue;
+        self.sessions.insert(ticket, session);
         self.book(ticket, None);
     }
 
@@ -216,7 +229,8 @@ impl Dispatcher {
 
     fn start(&mut self, ticket: Ticket) {
         let Some(session) = self.sessions.get_mut(&ticket) else { return };
-        let (cause, now) = (session.rescue.take().map(|rescue| rescue.cause), self.links.now());
+        let cause = session.rescue.take().filter(|_| session.id.attempt > 0).map(|rescue| rescue.cause);
+        let now = self.links.now();
         if let Some(Fault { kind: FaultKind::Unavailable { stage }, .. }) = &cause {
             *self.failovers.entry(stage.clone()).or_default() += 1;
         }

@@ -1,7 +1,9 @@
 //! Why a request was refused or did not finish.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +64,16 @@ impl Fault {
     pub fn internal(error: impl fmt::Display) -> Self {
         Self { kind: FaultKind::Internal, message: format!("{error:#}") }
     }
+}
+
+/// tch reports a failed operation by panicking, and that must fail requests rather than the worker.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message =
+            panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+        // libtorch appends its C++ stack.
+        Err(anyhow!("{}", message.and_then(|text| text.split("Exception raised from").next()).unwrap_or("a panic")))
+    })
 }
 
 impl fmt::Display for Fault {

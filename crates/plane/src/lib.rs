@@ -34,7 +34,7 @@ pub use clock::{Micros, micros};
 pub use conversation::*;
 pub use desk::{Desk, Need, Order, Orders, Report, Work};
 pub use dispatcher::{Dispatcher, Policy, Ticket};
-pub use fault::{Fault, FaultKind};
+pub use fault::{Fault, FaultKind, guarded};
 pub use job::{Codes, Input, Job, Sampling};
 pub use links::{Effect, LinkEvent, LinkId, Links, Node, PEER_TIMEOUT, TICK};
 pub use message::{Hello, Load, Message, Profile, RequestId, Trace, Vitals};

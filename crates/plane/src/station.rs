@@ -10,7 +10,7 @@ use crate::inlet::Inlet;
 use crate::message::{Body, Destination, LegIndex, Source};
 use crate::{
     Chunk, Fault, FaultKind, Hello, Job, LinkEvent, LinkId, Links, Load, Message, Node, Order, Orders, Report,
-    RequestId, Span, Trace, micros,
+    RequestId, Span, Trace, guarded, micros,
 };
 
 const SPANS_IN_A_MESSAGE: usize = 4096;
@@ -222,7 +222,7 @@ impl<W> Station<W> {
         } else if load.running + load.waiting >= self.hello.limit(resumed) {
             Err(Fault::busy(&self.hello.stage))
         } else {
-            (self.intake)(job)
+            guarded(|| Ok((self.intake)(job))).unwrap_or_else(|panic| Err(Fault::internal(panic)))
         };
         let body = match work {
             Ok(work) => {
@@ -276,7 +276,8 @@ impl<W> Station<W> {
     fn fail(&mut self, id: RequestId, mut fault: Fault) {
         if fault.kind == FaultKind::Internal {
             fault.message = format!("the {} stage failed: {}", self.hello.stage, fault.message);
-            tracing::warn!("request {:016x}: {fault}", id.number);
+            // What a message quotes may come from the prompt.
+            tracing::warn!("request {:016x}: {}", id.number, fault.message.split('"').next().unwrap_or_default());
         }
         self.close(id, Some(Body::Failed(fault)));
     }

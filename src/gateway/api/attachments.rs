@@ -1,6 +1,6 @@
 //! Fetches and decodes a request's media, on threads that serve nothing else.
 
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -102,7 +102,12 @@ pub async fn on_decoder<T: Send + 'static>(
         let _turn = turn;
         work()
     });
-    work.await.map_err(Fault::internal)?.map_err(|error| Fault::invalid(param, format_args!("{error:#}")))
+    let blame = |error: anyhow::Error| match error.downcast_ref().map(std::io::Error::kind) {
+        // No ffmpeg, or no room for the upload.
+        Some(ErrorKind::NotFound | ErrorKind::StorageFull) => Fault::internal(format_args!("`{param}` {error:#}")),
+        _ => Fault::invalid(param, format_args!("{error:#}")),
+    };
+    work.await.map_err(Fault::internal)?.map_err(blame)
 }
 
 pub fn sound_track(samples: &[f32]) -> RawTensor {

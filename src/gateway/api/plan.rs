@@ -162,8 +162,8 @@ impl<'a> Plan<'a> {
         });
         self.speech = Some(Speech {
             voice: None,
-            stretch: speed,
-            format: name,
+            stretch: speed.filter(|&speed| speed != 1.0),
+            format: name.to_lowercase(),
             sample_rate: sample_rate.transpose()?,
             delivered: 0,
         });

@@ -1,6 +1,7 @@
 //! Runs ffprobe and ffmpeg on an upload. As processes, they keep a decoder's crash away from the server.
 
 use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -59,6 +60,8 @@ impl Upload {
         let mut command = Command::new(program);
         command.args(["-v", "quiet", "-protocol_whitelist", "file", "-format_whitelist", CONTAINERS]);
         command.args(["-max_pixels", &MAX_PIXELS.to_string(), "-threads", "2", "-i"]).arg(self.file.path());
+        // Ctrl-C must reach only the server, which drains.
+        command.process_group(0);
         let child = command.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
         Ok(Conversion {
             child: child.with_context(|| format!("needs {program}, which this server cannot run"))?,

@@ -7,12 +7,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use compute::{Draws, Graphs, KvCache, Layout, Sampler, Span};
+use compute::{Checkpoint, Draws, Graphs, KvCache, Layout, Placement, Sampler, Span};
 use plane::{Intake, Profile};
 
 use crate::chat::{ChatFormat, Dialogue, TOOL_TEMPLATE};
 use crate::files::gather_weights;
-use crate::{Autoregressive, Fetch, Model, Output, Sequence, Spec};
+use crate::{Autoregressive, Fetch, Footprint, Model, Output, Sequence, Spec};
 use config::Config;
 pub(crate) use network::LayerShape;
 use network::Network;
@@ -26,6 +26,12 @@ pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) ->
         if random_weights { source.find(&name).map(drop) } else { source.require(&name).map(drop) }?;
     }
     if random_weights { Ok(()) } else { gather_weights(source, folder, "model") }
+}
+
+pub(crate) fn footprint(folder: &Path, placement: Placement) -> Result<Footprint> {
+    let (config, hollow) = (Config::read(&folder.join("config.json"))?, Checkpoint::hollow());
+    let network = Network::load(&config, &hollow.root())?;
+    Ok(Footprint::of(&hollow, network.transformer.cache_values(), 1024, placement))
 }
 
 pub struct Llama {

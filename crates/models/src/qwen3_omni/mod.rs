@@ -93,6 +93,7 @@ pub(crate) fn footprint(actor: Actor, folder: &Path, placement: Placement) -> Re
         weights: values as u64 * if placement.device.is_cuda() { width } else { 2 },
         workspace: workspace_mib << 20,
         per_cache_token: per_token as u64 * width,
+        most_cache_tokens: 1 << 20,
     })
 }
 

@@ -19,10 +19,10 @@ mod text;
 use std::path::Path;
 
 use anyhow::Result;
-use compute::Checkpoint;
+use compute::{Checkpoint, Noise, Placement};
 
 use crate::files::gather_weights;
-use crate::{Actor, Fetch, Host, Spec};
+use crate::{Actor, Fetch, Footprint, Host, Spec};
 use config::Config;
 pub use text::take_sentence;
 
@@ -56,6 +56,18 @@ pub(crate) fn load(actor: Actor, spec: &Spec, host: impl Host) -> Result<()> {
         Actor::Talker => host.autoregressive(talker::Talker::load(spec)?),
         _ => host.streaming(decoder::Decoder::load(spec)?),
     }
+}
+
+pub(crate) fn footprint(actor: Actor, folder: &Path, placement: Placement) -> Result<Footprint> {
+    let (config, hollow) = (Config::read(&folder.join(PARAMS))?, Checkpoint::hollow());
+    let cache_values = match actor {
+        Actor::Talker => {
+            let voices = Noise::new(0).normal(&[1, config.backbone.dim]);
+            network::Network::load(&config, &hollow.root(), &voices)?.transformer.cache_values()
+        }
+        _ => codec::Codec::load(&config, &hollow.root().at(CODEC)).map(|_| 0)?,
+    };
+    Ok(Footprint::of(&hollow, cache_values, 1024, placement))
 }
 
 fn open(spec: &Spec) -> Result<(Config, Checkpoint)> {

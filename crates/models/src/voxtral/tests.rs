@@ -186,3 +186,15 @@ fn at_the_published_size_the_loader_asks_for_the_published_tensors() {
     Codec::load(&config, &checkpoint.root().at(CODEC)).unwrap();
     assert_eq!(checkpoint.asked(), read_json::<BTreeMap<String, Vec<i64>>>(&published.join("tensors.json")).unwrap());
 }
+
+#[test]
+fn the_published_talkers_footprint_is_its_weights_and_its_cache() {
+    let Some(published) = reference("reference/voxtral_tts/published") else { return };
+    let placement = compute::Placement { device: tch::Device::Cuda(0), bf16: true };
+    let [talker, decoder] = [crate::Actor::Talker, crate::Actor::Decoder]
+        .map(|actor| super::footprint(actor, &published, placement).unwrap());
+    let shapes: BTreeMap<String, Vec<i64>> = read_json(&published.join("tensors.json")).unwrap();
+    let values: i64 = shapes.values().map(|shape| shape.iter().product::<i64>()).sum();
+    assert_eq!(talker.weights + decoder.weights, 2 * values as u64);
+    assert_eq!((talker.per_cache_token, decoder.per_cache_token), (26 * 2 * 8 * 128 * 2, 0));
+}

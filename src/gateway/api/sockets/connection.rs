@@ -182,7 +182,7 @@ fn open(gateway: &Data<Gateway>, ticket: Weak<Origin>, ask: impl Ask) -> Option<
             }
         })
     });
-    Some((ticket, outputs.fuse().boxed_local()))
+    Some((ticket, outputs.boxed_local()))
 }
 
 #[derive(Default)]
@@ -191,9 +191,15 @@ struct Requests(Vec<Request>);
 impl Requests {
     async fn next(&mut self) -> (Ticket, Output) {
         poll_fn(|context| {
-            let ready = self.0.iter_mut().find_map(|(ticket, outputs)| match outputs.poll_next_unpin(context) {
-                Poll::Ready(output) => ticket.upgrade().zip(output),
-                Poll::Pending => None,
+            let mut ready = None;
+            // A request that has ended must not keep its socket from being idle.
+            self.0.retain_mut(|(ticket, outputs)| match ready.is_none().then(|| outputs.poll_next_unpin(context)) {
+                Some(Poll::Ready(None)) => false,
+                Some(Poll::Ready(output)) => {
+                    ready = ticket.upgrade().zip(output);
+                    true
+                }
+                _ => true,
             });
             ready.map_or(Poll::Pending, Poll::Ready)
         })

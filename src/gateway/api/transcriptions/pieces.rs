@@ -1,11 +1,9 @@
 //! Sends a recording to its stage a few windows at a time, so that no process holds more of it than that.
 
-use std::time::Duration;
-
 use actix_web::web::Data;
 use media::decode::Recording;
 use models::whisper::{WINDOW, window_length};
-use plane::{Fault, FaultKind, Heard, Input, Job, Leg, Mark, Media};
+use plane::{Fault, Heard, Input, Job, Leg, Mark, Media};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::input;
@@ -16,8 +14,6 @@ use crate::gateway::{Event, Gateway, Origin, Pass, Reply};
 
 const MAX_SECONDS: f64 = 4.0 * 3600.0;
 const PIECE: usize = 4 * WINDOW;
-/// A recording that has begun waits for a place at a stage that is full.
-const RETRY_EVERY: Duration = Duration::from_millis(50);
 
 /// The recordings that have pieces left, each of which may keep an ffmpeg waiting.
 static UNFINISHED: Semaphore = Semaphore::const_new(64);
@@ -81,15 +77,8 @@ impl Pieces {
             transcription.continues = !self.transcript.text.is_empty();
         }
         let leg = Leg { job: Job { input, ..self.leg.job.clone() }, ..self.leg.clone() };
-        while self.reply.is_none() {
-            let origin = if self.offset == 0.0 { self.origin } else { self.origin.sibling() };
-            match self.pass.open(origin, vec![leg.clone()]).await {
-                Err(Fault { kind: FaultKind::Busy { .. }, .. }) if self.offset > 0.0 => {
-                    tokio::time::sleep(RETRY_EVERY).await
-                }
-                reply => self.reply = Some(reply?),
-            }
-        }
+        let origin = if self.offset == 0.0 { self.origin } else { self.origin.sequel() };
+        self.reply = Some(self.pass.open(origin, vec![leg]).await?);
         Ok(())
     }
 

@@ -38,7 +38,7 @@ impl Config {
             _ => (count(&|hollow| Vae::new(&self.vae, &hollow.root()).map(drop))?, 512),
         };
         let weights = values as u64 * if placement.bf16 { 2 } else { 4 };
-        Ok(Footprint { weights, workspace: workspace_mib << 20, per_cache_token: 0 })
+        Ok(Footprint { weights, workspace: workspace_mib << 20, per_cache_token: 0, most_cache_tokens: 0 })
     }
 
     /// Two steps at the smallest size, which reach both transformers and both kinds of latent frame.
