@@ -80,6 +80,7 @@ impl<M: Autoregressive> Runner for Engine<M> {
         }
         self.scheduler.retain(|id| desk.contains(id));
         self.turns.retain(|&id, _| desk.contains(id));
+        let (ready, later) = ready.split_at(ready.len().min(self.model.batch_limit()));
         let states = desk.works(ready);
         for (&id, state) in ready.iter().zip(&states) {
             if self.turns.insert(id, state.turn()).is_some_and(|turn| turn != state.turn()) {
@@ -89,7 +90,7 @@ impl<M: Autoregressive> Runner for Engine<M> {
         let plan = self
             .scheduler
             .schedule(&ready.iter().zip(&states).map(|(&id, state)| (id, state.keys())).collect::<Vec<_>>());
-        desk.set_waiting(plan.waiting);
+        desk.set_waiting(plan.waiting + later.len() as u32);
         self.blocks_used.set(self.scheduler.blocks_used() as f64);
         self.cached_tokens.increment(plan.cached_tokens);
         self.preemptions.increment(plan.preempted);

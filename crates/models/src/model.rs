@@ -51,6 +51,11 @@ pub trait Autoregressive: Model<State: Sequence> {
 
     fn cache_blocks(&self) -> usize;
 
+    /// How many sequences gain from sharing a step. The less urgent wait.
+    fn batch_limit(&self) -> usize {
+        usize::MAX
+    }
+
     /// Embeds the spans' rows, runs them, and draws for each span that completes its sequence.
     /// It leaves the states alone, so the engine can run a failed batch again one request at a time.
     fn run(&mut self, states: &[&Self::State], spans: Vec<Span>) -> Result<Vec<Self::Drawn>>;

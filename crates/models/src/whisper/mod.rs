@@ -98,6 +98,12 @@ impl Autoregressive for Whisper {
         self.cache.blocks()
     }
 
+    /// On the CPU the encoder takes most of the time and gains nothing from a batch, in which all would wait for the last.
+    /// With two, a short sound can pass a long one.
+    fn batch_limit(&self) -> usize {
+        if self.device == Device::Cpu { 2 } else { usize::MAX }
+    }
+
     fn run(&mut self, states: &[&Listening], spans: Vec<Span>) -> Result<Vec<Option<Drawn>>> {
         let (mut tokens, mut computed, mut heard) = (Vec::new(), Vec::new(), Vec::new());
         for (state, span) in states.iter().zip(&spans) {
