@@ -156,7 +156,10 @@ def main() -> None:
     if not only:
         command_line()
     loads = [(1, 1), (1, 8), (1, 32), (15, 1), (15, 8)]
-    print("| First / last output, ms |", *(f"{'Long' if size > 1 else 'Short'}, {clients} at once |" for size, clients in loads))
+    print(
+        "| First / last output, ms |",
+        *(f"{'Long' if size > 1 else 'Short'}, {clients} at once |" for size, clients in loads),
+    )
     print("|---" * (1 + len(loads)) + "|")
     with serve("--set=talker.max_requests=32") as server:
         for name, case in itertools.chain(CASES.items(), LISTENING_CASES.items()):
