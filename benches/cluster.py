@@ -16,7 +16,7 @@ STEP_MS = 20
 
 
 def pause(server: Server, stage: str, audio_format: str, heard_seconds: int) -> float:
-    """The longest wait for more audio, for a client that reads as fast as it can, once the stage's replica is killed."""
+    """The longest wait for audio, for a client that reads as fast as it can, once the stage's replica is killed."""
     server.command("scale", f"{stage}=2")
     while sum(row["stage"] == stage for row in server.stages()) < 2:
         time.sleep(0.1)
