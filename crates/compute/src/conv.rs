@@ -179,12 +179,28 @@ mod tests {
     }
 
     #[test]
+    fn weights_of_any_magnitude_come_back_whole_from_their_dozen_bits() {
+        for_each_cpu_form(|| {
+            let weight = noise(&[83, 256]) / 4;
+            for (index, unusual) in [0.0, 1e-7, -2e-5, 2.0, -300.0, 1e20].into_iter().enumerate() {
+                let _ = weight.get(16 * index as i64 + 2).get(37 * index as i64 + 7).fill_(unusual);
+            }
+            let (weight, identity) = (weight.to_kind(Kind::BFloat16), Tensor::eye(256, (Kind::Float, Device::Cpu)));
+            let read = Linear::new(&weight, None).forward(&identity);
+            assert!(read.allclose(&weight.to_kind(Kind::Float).tr(), 1e-7, 1e-11, false));
+        });
+    }
+
+    #[test]
     fn on_the_cpu_a_row_gets_the_same_bits_in_any_batch() {
         for_each_cpu_form(|| {
-            let (layer, x) = (Linear::new(&noise(&[96, 64]).to_kind(Kind::BFloat16), None), noise(&[70, 64]));
-            let whole = layer.forward(&x);
-            for rows in 1..14 {
-                assert!(layer.forward(&x.narrow(0, 9, rows)).equal(&whole.narrow(0, 9, rows)));
+            let (weight, x) = (noise(&[96, 64]), noise(&[70, 64]));
+            // The first has too many outliers to be kept in dozens.
+            for layer in [1.0, 0.3].map(|scale| Linear::new(&(&weight * scale).to_kind(Kind::BFloat16), None)) {
+                let whole = layer.forward(&x);
+                for rows in 1..14 {
+                    assert!(layer.forward(&x.narrow(0, 9, rows)).equal(&whole.narrow(0, 9, rows)));
+                }
             }
         });
     }

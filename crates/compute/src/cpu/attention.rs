@@ -148,7 +148,7 @@ impl Kernel for (&Task<'_>, &mut Vec<f32>) {
         for (row, query) in queries.chunks_exact_mut(dim).enumerate() {
             task.job.prepare(task.first_row + row / group, task.head * group + row % group, query);
         }
-        multiply::<V>(&Scores { task, queries, scores: scores.as_mut_ptr(), width }, rows, 0..blocks);
+        multiply::<V, _>(&Scores { task, queries, scores: scores.as_mut_ptr(), width }, rows, 0..blocks);
         let scale = 1.0 / (dim as f32).sqrt();
         for (row, (scores, total)) in scores.chunks_exact_mut(width).zip(totals.iter_mut()).enumerate() {
             scores[task.positions.start + row / group + 1..].fill(f32::NEG_INFINITY);
@@ -159,7 +159,7 @@ impl Kernel for (&Task<'_>, &mut Vec<f32>) {
             *total = sum(scores);
         }
         let mixed = queries;
-        multiply::<V>(&Mixed { task, shares: scores, mixed: mixed.as_mut_ptr(), width }, rows, 0..dim / LANES);
+        multiply::<V, _>(&Mixed { task, shares: scores, mixed: mixed.as_mut_ptr(), width }, rows, 0..dim / LANES);
         for (row, (mixed, total)) in mixed.chunks_exact(dim).zip(totals).enumerate() {
             let first = (task.head * group + row % group) * dim;
             // SAFETY: each row and head of the output belongs to one task.

@@ -1,6 +1,7 @@
 //! CPU kernels. They take f32 activations, and a row's result never depends on the rows beside it.
 
 mod attention;
+mod dozens;
 mod packed;
 mod panels;
 mod pointwise;

@@ -8,19 +8,20 @@ use std::sync::{Arc, Mutex};
 use memmap2::{Advice, MmapMut, MmapRaw};
 use tch::{Device, Kind, Tensor};
 
+use super::dozens::{self, Dozens, Outlier};
 use super::pool::{parallel, threads};
 use super::rows::Rows;
 use super::shim::new_matrix;
 use super::tile::{Product, Strided, Weight, multiply};
-use super::vector::{Kernel, LANES, Vector, dispatch};
+use super::vector::{Kernel, LANES, Vector, dispatch, is_wide};
 use crate::Fused;
 
 const PANELS_PER_TASK: usize = 4;
 /// About 30 µs of work: short enough to share out evenly.
 const PRODUCTS_PER_TASK: usize = 1_500_000;
 
-/// A panel is `[tap, input, LANES]` in f32, or `[tap, input / 2, LANES]` in pairs of 16 bits. Panels are dealt out into
-/// as many runs as a task has panels, so that task after task reads the same few long streams of memory.
+/// A panel is `[tap, input, LANES]` in f32, `[tap, input / 2, LANES]` in pairs of 16 bits, or in dozens. Panels are dealt
+/// out into as many runs as a task has panels, so that task after task reads the same few long streams of memory.
 struct Matrix {
     slab: Arc<MmapRaw>,
     offset: usize,
@@ -31,11 +32,12 @@ struct Matrix {
     dilation: usize,
 }
 
-#[derive(Clone, Copy)]
 enum Element {
     Float,
     Bf16Pair,
     HalfPair,
+    /// With the outliers of each panel.
+    Dozens(Vec<Vec<Outlier>>),
 }
 
 /// Many f32 checkpoints were trained in f16. In that form they lose nothing, and take half the time to read.
@@ -68,6 +70,55 @@ fn allocate(bytes: usize) -> (Arc<MmapRaw>, usize) {
     (slab.clone(), *used - bytes)
 }
 
+type Layout = (Element, Arc<MmapRaw>, usize);
+
+fn in_whole_words(matrix: &Tensor, inputs: usize, panels_per_run: usize, padding: i64) -> Layout {
+    let (element, mut elements) = match matrix.kind() {
+        Kind::BFloat16 if inputs.is_multiple_of(2) => (Element::Bf16Pair, matrix.contiguous().view_dtype(Kind::Int)),
+        _ if inputs.is_multiple_of(2)
+            && let Some(halves) = narrowed(matrix) =>
+        {
+            (Element::HalfPair, halves)
+        }
+        _ => (Element::Float, matrix.to_kind(Kind::Float).contiguous()),
+    };
+    if padding > 0 {
+        elements = elements.constant_pad_nd([0, 0, 0, padding]);
+    }
+    let panels = elements.reshape([panels_per_run as i64, -1, LANES as i64, elements.size()[1]]).permute([1, 0, 3, 2]);
+    let (slab, offset) = allocate(panels.kind().elt_size_in_bytes() * panels.numel());
+    // SAFETY: `allocate` gave this range to nobody else, and the view ends with this statement.
+    unsafe { Tensor::from_blob(slab.as_ptr().add(offset), &[panels.numel() as i64], &[1], panels.kind(), Device::Cpu) }
+        .view_as(&panels)
+        .copy_(&panels);
+    (element, slab, offset)
+}
+
+fn in_dozens(matrix: &Tensor, taps: usize, panels_per_run: usize) -> Option<Layout> {
+    let inputs = matrix.size()[1] as usize;
+    let fits = is_wide() && matrix.kind() == Kind::BFloat16 && taps == 1 && inputs.is_multiple_of(Dozens::DEPTH);
+    let pairs = fits.then(|| matrix.contiguous().view_dtype(Kind::Int))?;
+    // SAFETY: the tensor is contiguous, holds so many words, and outlives the slice.
+    let pairs = unsafe { std::slice::from_raw_parts(pairs.data_ptr().cast::<u32>(), pairs.numel()) };
+    let words = dozens::suits(pairs).then_some(3 * LANES * inputs / Dozens::DEPTH)?;
+    let (slab, offset) = allocate(4 * words * panels_per_run * PANELS_PER_TASK);
+    let pack = |(panel, rows): (usize, &[u32])| {
+        // SAFETY: `allocate` gave this range to nobody else, and each panel has its own part of it.
+        let place = unsafe {
+            let start = slab.as_mut_ptr().add(offset).cast::<u32>();
+            std::slice::from_raw_parts_mut(start.add(slot(panel, panels_per_run) * words), words)
+        };
+        dozens::pack(rows.chunks(inputs / 2), panel * LANES, place)
+    };
+    Some((Element::Dozens(pairs.chunks(LANES * inputs / 2).enumerate().map(pack).collect()), slab, offset))
+}
+
+/// How many panels lie before this one in memory.
+#[inline(always)]
+fn slot(panel: usize, panels_per_run: usize) -> usize {
+    panel % PANELS_PER_TASK * panels_per_run + panel / PANELS_PER_TASK
+}
+
 impl Packed {
     /// `matrix` is `[outputs, taps * inputs]`.
     pub fn new(matrix: &Tensor, bias: Option<&Tensor>, taps: usize, dilation: usize) -> Self {
@@ -75,27 +126,8 @@ impl Packed {
         let (outputs, inputs) = (outputs as usize, depth as usize / taps);
         let panels_per_run = outputs.div_ceil(LANES * PANELS_PER_TASK);
         let padding = (panels_per_run * PANELS_PER_TASK * LANES - outputs) as i64;
-        let (element, mut elements) = match matrix.kind() {
-            Kind::BFloat16 if inputs % 2 == 0 => (Element::Bf16Pair, matrix.contiguous().view_dtype(Kind::Int)),
-            _ if inputs % 2 == 0
-                && let Some(halves) = narrowed(matrix) =>
-            {
-                (Element::HalfPair, halves)
-            }
-            _ => (Element::Float, matrix.to_kind(Kind::Float).contiguous()),
-        };
-        if padding > 0 {
-            elements = elements.constant_pad_nd([0, 0, 0, padding]);
-        }
-        let panels =
-            elements.reshape([panels_per_run as i64, -1, LANES as i64, elements.size()[1]]).permute([1, 0, 3, 2]);
-        let (slab, offset) = allocate(panels.kind().elt_size_in_bytes() * panels.numel());
-        // SAFETY: `allocate` gave this range to nobody else, and the view ends with this statement.
-        unsafe {
-            Tensor::from_blob(slab.as_ptr().add(offset), &[panels.numel() as i64], &[1], panels.kind(), Device::Cpu)
-        }
-        .view_as(&panels)
-        .copy_(&panels);
+        let (element, slab, offset) = in_dozens(matrix, taps, panels_per_run)
+            .unwrap_or_else(|| in_whole_words(matrix, inputs, panels_per_run, padding));
         let bias = bias.map(|bias| bias.to_kind(Kind::Float).constant_pad_nd([0, padding]));
         Self { matrix: Matrix { slab, offset, element, panels_per_run, inputs, taps, dilation }, bias, outputs }
     }
@@ -180,10 +212,22 @@ impl Kernel for Task<'_> {
             }
             (scratch.as_ptr(), x.width)
         };
-        match matrix.element {
-            Element::Float => multiply::<V>(&Taps::<f32>::new(job, left, rows.start), rows.len(), panels),
-            Element::Bf16Pair => multiply::<V>(&Taps::<u32>::new(job, left, rows.start), rows.len(), panels),
-            Element::HalfPair => multiply::<V>(&Taps::<[u16; 2]>::new(job, left, rows.start), rows.len(), panels),
+        match &matrix.element {
+            Element::Float => multiply::<V, _>(&Taps::<f32>::new(job, left, rows.start), rows.len(), panels),
+            Element::Bf16Pair => multiply::<V, _>(&Taps::<u32>::new(job, left, rows.start), rows.len(), panels),
+            Element::HalfPair => multiply::<V, _>(&Taps::<[u16; 2]>::new(job, left, rows.start), rows.len(), panels),
+            Element::Dozens(outliers) => {
+                multiply::<V, _>(&Taps::<Dozens>::new(job, left, rows.start), rows.len(), panels.clone());
+                for &Outlier { output, input, rest } in outliers[panels].iter().flatten() {
+                    for row in 0..rows.len() {
+                        // SAFETY: `left` covers the task's rows, and these outputs are the task's own.
+                        unsafe {
+                            let sum = job.output.start.add((rows.start + row) * job.output.stride + output as usize);
+                            *sum += rest * *left.0.add(row * left.1 + input as usize);
+                        }
+                    }
+                }
+            }
         }
     }
 }
@@ -211,7 +255,7 @@ impl<'a, W: Weight> Taps<'a, W> {
     #[inline(always)]
     fn panel_start(&self, panel: usize) -> usize {
         let Matrix { panels_per_run, taps, .. } = self.job.matrix;
-        (panel % PANELS_PER_TASK * panels_per_run + panel / PANELS_PER_TASK) * taps * self.tap_elements()
+        slot(panel, *panels_per_run) * taps * self.tap_elements()
     }
 }
 

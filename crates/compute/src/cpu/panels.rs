@@ -122,7 +122,7 @@ unsafe impl Product for Part {
 impl Kernel for (Part, usize, Range<usize>) {
     #[inline(always)]
     fn run<V: Vector>(self) {
-        multiply::<V>(&self.0, self.1, self.2);
+        multiply::<V, _>(&self.0, self.1, self.2);
     }
 }
 
@@ -170,7 +170,7 @@ impl Kernel for Task<'_> {
 
         let queries = qkv.at(rows.start, columns.start);
         let part = Part::new(&keys, head * width / LANES, queries, (scores.as_mut_ptr(), width));
-        multiply::<V>(&part, rows.len(), 0..width / LANES);
+        multiply::<V, _>(&part, rows.len(), 0..width / LANES);
         let (scale, mut totals) = (1.0 / (dim as f32).sqrt(), [0.0; ROWS_PER_TASK]);
         for (scores, total) in scores.chunks_exact_mut(width).zip(&mut totals) {
             scores[qkv.count..].fill(f32::NEG_INFINITY);
@@ -182,7 +182,7 @@ impl Kernel for Task<'_> {
         }
         let mixed = output.at(rows.start, columns.start);
         let part = Part::new(&values, head * dim / LANES, (scores.as_mut_ptr(), width), mixed);
-        multiply::<V>(&part, rows.len(), 0..dim / LANES);
+        multiply::<V, _>(&part, rows.len(), 0..dim / LANES);
         for (row, total) in rows.zip(totals) {
             // SAFETY: each row and head of the output belongs to one task.
             unsafe { output.part_mut(row, columns.clone()) }.iter_mut().for_each(|sum| *sum /= total);

@@ -37,7 +37,7 @@ impl Weight for u32 {
 
     #[inline(always)]
     fn load<V: Vector>(lanes: &Self::Lanes, step: usize) -> V {
-        V::widen(lanes, step == 1)
+        V::splat(0.0).with_bits(lanes, 0, u32::MAX).half(step == 1)
     }
 }
 
@@ -91,9 +91,13 @@ struct Place {
 }
 
 #[inline(always)]
-pub fn multiply<V: Vector>(product: &impl Product, rows: usize, mut panels: Range<usize>) {
+pub fn multiply<V: Vector, P: Product>(product: &P, rows: usize, mut panels: Range<usize>) {
     // Even tiles: a short last one would leave the multipliers waiting on each other.
-    let tiles = rows.div_ceil(if panels.len() >= 4 && fits::<V>(4, 4) { 4 } else { V::SUMS.min(6) });
+    let tiles = rows.div_ceil(match panels.len() {
+        _ if const { wants_height::<V, P>() } => 8,
+        4.. if fits::<V>(4, 4) => 4,
+        _ => V::SUMS.min(6),
+    });
     let tallest = rows.div_ceil(tiles.max(1));
     while !panels.is_empty() {
         let fits = |&width: &usize| width <= panels.len() && fits::<V>(tallest, width);
@@ -103,14 +107,19 @@ pub fn multiply<V: Vector>(product: &impl Product, rows: usize, mut panels: Rang
             let height = rows / tiles + usize::from(tile < rows % tiles);
             let place = Place { first_row: row, first_panel: panels.start, tile, tiles };
             match width {
-                4 => any_height::<V, 4>(product, place, height),
-                2 => any_height::<V, 2>(product, place, height),
-                _ => any_height::<V, 1>(product, place, height),
+                4 => any_height::<V, P, 4>(product, place, height),
+                2 => any_height::<V, P, 2>(product, place, height),
+                _ => any_height::<V, P, 1>(product, place, height),
             }
             row += height;
         }
         panels.start += width;
     }
+}
+
+/// Weights that take work to unpack should each serve as many rows as can be.
+const fn wants_height<V: Vector, P: Product>() -> bool {
+    P::Weight::DEPTH > 2 && fits::<V>(8, 2)
 }
 
 /// The widest tile also needs more registers for its weights.
@@ -119,7 +128,7 @@ const fn fits<V: Vector>(height: usize, width: usize) -> bool {
 }
 
 #[inline(always)]
-fn any_height<V: Vector, const WIDTH: usize>(product: &impl Product, place: Place, height: usize) {
+fn any_height<V: Vector, P: Product, const WIDTH: usize>(product: &P, place: Place, height: usize) {
     match height {
         1 => tile::<V, _, 1, WIDTH>(product, place),
         2 if const { fits::<V>(2, WIDTH) } => tile::<V, _, 2, WIDTH>(product, place),
@@ -127,6 +136,8 @@ fn any_height<V: Vector, const WIDTH: usize>(product: &impl Product, place: Plac
         4 if const { fits::<V>(4, WIDTH) } => tile::<V, _, 4, WIDTH>(product, place),
         5 if const { fits::<V>(5, WIDTH) } => tile::<V, _, 5, WIDTH>(product, place),
         6 if const { fits::<V>(6, WIDTH) } => tile::<V, _, 6, WIDTH>(product, place),
+        7 if const { fits::<V>(7, WIDTH) && wants_height::<V, P>() } => tile::<V, _, 7, WIDTH>(product, place),
+        8 if const { fits::<V>(8, WIDTH) && wants_height::<V, P>() } => tile::<V, _, 8, WIDTH>(product, place),
         _ => unreachable!("`multiply` makes only tiles that fit"),
     }
 }
@@ -149,12 +160,14 @@ fn tile<V: Vector, P: Product, const HEIGHT: usize, const WIDTH: usize>(
         let panels: [_; WIDTH] = std::array::from_fn(|panel| product.right(segment, first_panel + panel));
         let elements = product.depth(segment) / P::Weight::DEPTH;
         let ahead = lookahead.wrapping_add(tile * elements * pace);
-        for pair in 0..elements / 2 {
+        // Long elements need no more unrolling.
+        let pairs = if P::Weight::DEPTH > 2 { 0 } else { elements / 2 };
+        for pair in 0..pairs {
             accumulate(&mut sums, left, &panels, 2 * pair, ahead.wrapping_add(2 * pair * pace));
             accumulate(&mut sums, left, &panels, 2 * pair + 1, ahead.wrapping_add((2 * pair + 1) * pace));
         }
-        if elements % 2 == 1 {
-            accumulate(&mut sums, left, &panels, elements - 1, ahead.wrapping_add((elements - 1) * pace));
+        for element in 2 * pairs..elements {
+            accumulate(&mut sums, left, &panels, element, ahead.wrapping_add(element * pace));
         }
     }
     for term in 0..product.terms() {
@@ -177,32 +190,49 @@ fn tile<V: Vector, P: Product, const HEIGHT: usize, const WIDTH: usize>(
     }
 }
 
-/// Adds one element of depth to a tile, and prefetches so many elements `ahead` of each panel's start.
+/// Adds one element of depth to a tile. The compiler would not unroll a loop of eight such steps.
 #[inline(always)]
-#[expect(clippy::needless_range_loop)]
 fn accumulate<V: Vector, W: Weight, const HEIGHT: usize, const WIDTH: usize>(
     sums: &mut [[V; WIDTH]; HEIGHT],
-    (left, row_stride): Strided<f32>,
+    left: Strided<f32>,
     panels: &[Strided<W>; WIDTH],
     element: usize,
     ahead: usize,
 ) {
-    for step in 0..W::DEPTH {
-        let mut weights = [V::splat(0.0); WIDTH];
-        for panel in 0..WIDTH {
-            let at = panels[panel].0.wrapping_add(element * panels[panel].1);
-            if step == 0 {
-                prefetch(panels[panel].0.wrapping_add(ahead));
+    macro_rules! steps {
+        ($($step:literal)*) => {$(
+            if const { $step < W::DEPTH } {
+                add_step(sums, left, panels, (element, $step), ahead);
             }
-            // SAFETY: the product vouches for its panels.
-            weights[panel] = W::load(unsafe { &*at.cast() }, step);
+        )*};
+    }
+    steps!(0 1 2 3 4 5 6 7);
+}
+
+/// Also prefetches so many elements `ahead` of each panel's start, a cache line at every other step.
+#[inline(always)]
+#[expect(clippy::needless_range_loop)]
+fn add_step<V: Vector, W: Weight, const HEIGHT: usize, const WIDTH: usize>(
+    sums: &mut [[V; WIDTH]; HEIGHT],
+    (left, row_stride): Strided<f32>,
+    panels: &[Strided<W>; WIDTH],
+    (element, step): (usize, usize),
+    ahead: usize,
+) {
+    let mut weights = [V::splat(0.0); WIDTH];
+    for panel in 0..WIDTH {
+        let at = panels[panel].0.wrapping_add(element * panels[panel].1);
+        if step.is_multiple_of(2) && 32 * step < size_of::<W::Lanes>() {
+            prefetch(panels[panel].0.wrapping_add(ahead).wrapping_byte_add(32 * step));
         }
-        for row in 0..HEIGHT {
-            // SAFETY: the product vouches for its rows.
-            let value = V::splat(unsafe { *left.add(row * row_stride + element * W::DEPTH + step) });
-            for panel in 0..WIDTH {
-                sums[row][panel] = value.mul_add(weights[panel], sums[row][panel]);
-            }
+        // SAFETY: the product vouches for its panels.
+        weights[panel] = W::load(unsafe { &*at.cast() }, step);
+    }
+    for row in 0..HEIGHT {
+        // SAFETY: the product vouches for its rows.
+        let value = V::splat(unsafe { *left.add(row * row_stride + element * W::DEPTH + step) });
+        for panel in 0..WIDTH {
+            sums[row][panel] = value.mul_add(weights[panel], sums[row][panel]);
         }
     }
 }

@@ -12,8 +12,10 @@ pub trait Vector: Copy {
 
     fn splat(value: f32) -> Self;
     fn load(values: &[f32; LANES]) -> Self;
-    /// Widens the low or the high bf16 of each pair.
-    fn widen(pairs: &Pairs, high: bool) -> Self;
+    /// Sets the bits that `pairs` has within `mask`, once it is moved left by `shift`.
+    fn with_bits(self, pairs: &Pairs, shift: i32, mask: u32) -> Self;
+    /// Takes each lane for a pair of bf16, and widens the low or the high one.
+    fn half(self, high: bool) -> Self;
     /// Takes finite f16 values.
     fn from_halves(halves: &[u16; LANES]) -> Self;
     fn store(self, values: &mut [f32; LANES]);
@@ -45,6 +47,14 @@ fn best_form() -> Form {
         return if is_x86_feature_detected!("avx512f") { Form::Avx512 } else { Form::Avx2 };
     }
     Form::Portable
+}
+
+/// Whether this processor can unpack weights faster than it can read them.
+pub fn is_wide() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return cfg!(test) || best_form() == Form::Avx512;
+    #[cfg(not(target_arch = "x86_64"))]
+    cfg!(test)
 }
 
 pub fn dispatch(kernel: impl Kernel) {
@@ -114,8 +124,14 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn widen(pairs: &Pairs, high: bool) -> Self {
-        Self(pairs.0.map(|pair| f32::from_bits(if high { pair & 0xffff_0000 } else { pair << 16 })))
+    fn with_bits(self, pairs: &Pairs, shift: i32, mask: u32) -> Self {
+        let bits = |lane: usize| self.0[lane].to_bits() | pairs.0[lane].rotate_left(shift as u32) & mask;
+        Self(std::array::from_fn(|lane| f32::from_bits(bits(lane))))
+    }
+
+    #[inline(always)]
+    fn half(self, high: bool) -> Self {
+        Self(self.0.map(f32::to_bits).map(|pair| f32::from_bits(if high { pair & 0xffff_0000 } else { pair << 16 })))
     }
 
     #[inline(always)]
@@ -172,12 +188,26 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn widen(pairs: &Pairs, high: bool) -> Self {
-            // Volatile, or the compiler keeps the pairs in registers for their second use, and spills sums instead.
-            // SAFETY: both halves lie in `pairs`, which is aligned.
+        fn with_bits(mut self, pairs: &Pairs, shift: i32, mask: u32) -> Self {
+            for (part, own) in self.0.iter_mut().enumerate() {
+                // Volatile, or the compiler keeps the pairs in registers for their second use, and spills sums instead.
+                // SAFETY: both parts lie in `pairs`, which is aligned.
+                unsafe {
+                    let bits = std::ptr::from_ref(pairs).cast::<__m256i>().add(part).read_volatile();
+                    let by = _mm256_set1_epi32(shift.abs());
+                    let moved = if shift < 0 { _mm256_srlv_epi32(bits, by) } else { _mm256_sllv_epi32(bits, by) };
+                    let kept = _mm256_and_si256(moved, _mm256_set1_epi32(mask as i32));
+                    *own = _mm256_castsi256_ps(_mm256_or_si256(_mm256_castps_si256(*own), kept));
+                }
+            }
+            self
+        }
+
+        #[inline(always)]
+        fn half(self, high: bool) -> Self {
+            // SAFETY: see the module's comment.
             unsafe {
-                let halves = std::ptr::from_ref(pairs).cast::<__m256i>();
-                let (a, b) = (halves.read_volatile(), halves.add(1).read_volatile());
+                let (a, b) = (_mm256_castps_si256(self.0[0]), _mm256_castps_si256(self.0[1]));
                 let mask = _mm256_set1_epi32(-1 << 16);
                 let (a, b) = match high {
                     true => (_mm256_and_si256(a, mask), _mm256_and_si256(b, mask)),
@@ -232,10 +262,21 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn widen(pairs: &Pairs, high: bool) -> Self {
+        fn with_bits(self, pairs: &Pairs, shift: i32, mask: u32) -> Self {
             // SAFETY: `pairs` has a whole vector.
             unsafe {
-                let pairs = _mm512_loadu_si512(pairs.0.as_ptr().cast());
+                let (bits, by) = (_mm512_loadu_si512(pairs.0.as_ptr().cast()), _mm512_set1_epi32(shift.abs()));
+                let moved = if shift < 0 { _mm512_srlv_epi32(bits, by) } else { _mm512_sllv_epi32(bits, by) };
+                let kept = _mm512_and_si512(moved, _mm512_set1_epi32(mask as i32));
+                Self(_mm512_castsi512_ps(_mm512_or_si512(_mm512_castps_si512(self.0), kept)))
+            }
+        }
+
+        #[inline(always)]
+        fn half(self, high: bool) -> Self {
+            // SAFETY: see the module's comment.
+            unsafe {
+                let pairs = _mm512_castps_si512(self.0);
                 let wide = if high {
                     _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16))
                 } else {
