@@ -166,6 +166,12 @@ def test_a_spoken_question_gets_a_spoken_answer_begun_in_the_silence(voice, fran
         assert "Paris" in listener.until(HEARD)["transcript"]
 
 
+def test_a_microphone_that_is_muted_in_a_pause_does_not_keep_its_socket_from_being_idle(france):
+    with Server("--set", "socket_idle_seconds=3") as server, session_of(server, **BRIEF) as session:
+        session.append(pcm_of(silence(1), france, silence(0.3)))
+        assert session.until("error")["error"]["code"] == "session_expired"
+
+
 def test_the_example_runs_on_the_stock_client(voice, tmp_path):
     (tmp_path / "in.wav").write_bytes(voice.speak(QUESTION, seed=1))
     command = [sys.executable, ROOT / "examples/realtime.py", "in.wav", "out.wav"]

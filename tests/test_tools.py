@@ -109,6 +109,7 @@ def test_a_malformed_call_is_an_error_that_quotes_it(server):
     for error in server.error(CHAT, request, 500), events(server.fetch(CHAT, request | {"stream": True}))[-1]["error"]:
         assert "malformed tool call" in error["message"] and ": rain}" in error["message"]
     assert server.text("Broken") == REPLIES["broken"]
+    assert "malformed tool call" in server.log() and "rain" not in server.log()
 
 
 CITY_OF = {"$defs": {"city": {"enum": ["Rome", "Lima"]}}, "properties": {"city": {"$ref": "#/$defs/city"}}}

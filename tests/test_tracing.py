@@ -61,8 +61,7 @@ def test_a_trace_has_every_message_of_every_edge_and_no_prompt(voice):
 def test_a_slow_client_shows_as_credit_stalls(voice):
     before = voice.metric("omnistage_credit_stalls_total", stage="decoder")
     with slow_client(voice, SPEECH, LONG) as response:
-        wait_for(lambda: voice.stages("decoder")[0]["paused"] == 1)
-        assert voice.stages("materializer")[0]["queued_bytes"] > 0
+        wait_for(lambda: voice.stages("decoder")[0]["paused"] == 1 and voice.stages("materializer")[0]["queued_bytes"])
         response.read()
     edges = whole_trace(voice, response.headers["x-request-id"])
     assert sum(event["args"]["credit_us"] for event in edges["decoder", "materializer"]) > 0

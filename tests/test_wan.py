@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import http.client
 import io
 import json
 import os
@@ -240,7 +239,7 @@ def test_a_request_whose_replica_dies_goes_on_from_a_recent_step_to_the_same_fra
         assert np.array_equal(resumed, frames(server, **long))
 
 
-def test_a_materializer_lost_in_mid_file_lets_an_array_go_on_and_breaks_an_mp4(tiny_wan):
+def test_a_materializer_lost_in_mid_file_lets_an_array_and_an_mp4_go_on_to_the_same_bytes(tiny_wan):
     def read_with_a_loss(request):
         wait_for(lambda: len(server.stages("materializer")) == 2)
         # The file is more than the socket and the window hold, so it is unfinished until it is read.
@@ -252,9 +251,8 @@ def test_a_materializer_lost_in_mid_file_lets_an_array_go_on_and_breaks_an_mp4(t
 
     array = CLIP | {"size": "128x128", "response_format": "npy_f32"}
     with serve(tiny_wan, "materializer.replicas=2") as server:
-        assert read_with_a_loss(array) == server.fetch(SYNC, array)
-        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
-            read_with_a_loss(CLIP | {"size": "384x384", "num_frames": 17, "num_inference_steps": 1, "fps": 1})
+        for request in (array, CLIP | {"size": "384x384", "num_frames": 17, "num_inference_steps": 1, "fps": 1}):
+            assert read_with_a_loss(request) == server.fetch(SYNC, request)
 
 
 def test_a_failing_ffmpeg_fails_its_job_alone(tiny_wan, tmp_path):

@@ -141,7 +141,7 @@ pub fn voices() -> Value {
 
 pub fn stages() -> Value {
     let load = counts(["pid", "running", "waiting", "capacity", "paused", "queued_bytes", "stalls"]);
-    let fields = [("state", one_of(["ready", "draining"])), ("busy", number())];
+    let fields = [("state", one_of(["ready", "draining"])), ("busy", number()), ("replies_only", flag())];
     let stage = mixed([("model", or_null(text()))], [texts(["name", "actor"])]);
     let graph = vec![("stages", list(stage)), ("edges", list(list(text()))), ("bottleneck", or_null(text()))];
     page(mixed(fields, [texts(["stage", "replica"]), load]).named("Replica"), graph)
