@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use super::contract::requests;
-use super::plan::{STOCK_VOICES, names_pipeline, names_stage, unknown_model};
+use super::plan::{STOCK_VOICES, check_model};
 use super::{ApiError, body, unix_time};
 use crate::gateway::Gateway;
 use crate::launcher::Rescale;
@@ -36,9 +36,7 @@ pub async fn models(gateway: Data<Gateway>) -> Json<Value> {
 }
 
 pub async fn model(gateway: Data<Gateway>, id: Path<String>) -> Result<Json<Value>, ApiError> {
-    let pipeline = &gateway.pipeline;
-    let served = names_pipeline(pipeline, &id) || pipeline.stages.iter().any(|stage| names_stage(stage, &id));
-    served.then(|| Json(describe_model(&id))).ok_or_else(|| unknown_model(pipeline, &id))
+    check_model(&gateway.pipeline, &id).map(|()| Json(describe_model(&id)))
 }
 
 pub async fn voices(gateway: Data<Gateway>) -> Json<Value> {

@@ -47,7 +47,7 @@ pub struct Plan<'a> {
 }
 
 /// Whether `model` means the pipeline as a whole.
-pub fn names_pipeline(pipeline: &Pipeline, model: &str) -> bool {
+fn names_pipeline(pipeline: &Pipeline, model: &str) -> bool {
     model.is_empty() || model == pipeline.config.name || STOCK_MODELS.iter().any(|stock| model.starts_with(stock))
 }
 
@@ -57,10 +57,13 @@ pub fn names_stage(stage: &Stage, model: &str) -> bool {
     [Some(stage.name.as_str()), stage.model.as_deref(), last_part].contains(&Some(model))
 }
 
-pub fn unknown_model(pipeline: &Pipeline, model: &str) -> ApiError {
+pub fn check_model(pipeline: &Pipeline, model: &str) -> Result<(), ApiError> {
+    if names_pipeline(pipeline, model) || pipeline.stages.iter().any(|stage| names_stage(stage, model)) {
+        return Ok(());
+    }
     let message =
         format!("`model` must be {:?}, another id of /v1/models, or left out; got {model:?}", pipeline.config.name);
-    ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).with_param("model")
+    Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).with_param("model"))
 }
 
 impl<'a> Plan<'a> {
@@ -75,9 +78,7 @@ impl<'a> Plan<'a> {
     ) -> Result<Self, ApiError> {
         let pipeline = &gateway.pipeline;
         let model = fields.take::<String>("model")?.unwrap_or_else(|| pipeline.config.name.clone());
-        if !names_pipeline(pipeline, &model) && !pipeline.stages.iter().any(|stage| names_stage(stage, &model)) {
-            return Err(unknown_model(pipeline, &model));
-        }
+        check_model(pipeline, &model)?;
         let mut chosen: Vec<Vec<&Stage>> = Vec::new();
         for (maker, last) in branches.iter().map(|branch| branch.actors()) {
             let ends = |route: &[&'a Stage]| [route[0], route[route.len() - 1]].map(|stage| &stage.name);

@@ -12,7 +12,7 @@ use plane::{Fault, Input, Itinerary, Job, Leg, Media, Sampling, Transcription};
 use serde_json::json;
 
 use super::attachments::{digest, sound_track};
-use super::plan::{names_pipeline, names_stage, unknown_model};
+use super::plan::{check_model, names_stage};
 use super::streaming::{event_stream, server_sent_event};
 use super::{ApiError, Fields};
 use crate::gateway::{Gateway, Origin};
@@ -61,9 +61,7 @@ struct Request {
 impl Request {
     async fn read(gateway: &Gateway, mut fields: Fields, translate: bool) -> Result<Self, ApiError> {
         let (pipeline, model) = (&gateway.pipeline, fields.take::<String>("model")?.unwrap_or_default());
-        if !names_pipeline(pipeline, &model) && !pipeline.stages.iter().any(|stage| names_stage(stage, &model)) {
-            return Err(unknown_model(pipeline, &model));
-        }
+        check_model(pipeline, &model)?;
         let stage = listener(gateway, &model).await?;
         let format = fields.take("response_format")?.unwrap_or(Format::Json);
         let timestamps = !matches!(format, Format::Json | Format::Text);
