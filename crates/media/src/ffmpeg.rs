@@ -1,34 +1,39 @@
-//! An ffmpeg process that encodes what is written to it. Dropping it ends the process.
+//! An ffmpeg or ffprobe process. Dropping it ends the process.
 
-use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{PipeReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, bail};
+use rustix::io::ioctl_fionbio;
 
 pub struct Ffmpeg {
     pub process: Child,
-    /// Its errors. A pipe could fill up and stall it.
-    log: File,
+    log: PipeReader,
 }
 
 impl Ffmpeg {
+    /// To encode what is written to it.
     pub fn start(program: &str, folder: &Path, arguments: &str) -> Result<Self> {
-        let log = tempfile::tempfile()?;
-        let process = Command::new(program)
-            .args(["-nostdin", "-loglevel", "error"])
-            .args(arguments.split_whitespace())
-            .current_dir(folder)
-            // Ctrl-C is for the server, which lets open work finish.
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(log.try_clone()?)
-            .spawn()
-            .with_context(|| format!("cannot run {program}, which AAC and MP4 output need: install it on the PATH"))?;
-        Ok(Self { process, log })
+        Self::spawn(Command::new(program).arg("-nostdin").args(arguments.split_whitespace()).current_dir(folder))
+            .with_context(|| format!("cannot run {program}, which AAC and MP4 output need: install it on the PATH"))
+    }
+
+    pub fn spawn(command: &mut Command) -> std::io::Result<Self> {
+        // Errors that do not fit the pipe are dropped, so they can neither stall it nor fill a disk.
+        let (log, errors) = std::io::pipe()?;
+        ioctl_fionbio(&log, true).and(ioctl_fionbio(&errors, true))?;
+        command.args(["-loglevel", "error"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors);
+        // Ctrl-C is for the server, which lets open work finish.
+        Ok(Self { process: command.process_group(0).spawn()?, log })
+    }
+
+    /// The errors that it has logged since the last call.
+    pub fn complaints(&mut self) -> String {
+        let mut text = Vec::new();
+        let _ = self.log.read_to_end(&mut text);
+        String::from_utf8_lossy(&text).trim().into()
     }
 
     pub fn take_output(&mut self) -> Result<ChildStdout> {
@@ -45,8 +50,7 @@ impl Ffmpeg {
     pub fn finish(&mut self) -> Result<()> {
         let status = self.process.wait()?;
         if !status.success() {
-            self.log.rewind()?;
-            bail!("ffmpeg failed ({status}) {}", std::io::read_to_string(&self.log).unwrap_or_default().trim());
+            bail!("ffmpeg failed ({status}) {}", self.complaints());
         }
         Ok(())
     }

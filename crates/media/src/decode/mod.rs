@@ -2,6 +2,7 @@
 //!
 //! An error continues a sentence that starts with the file's name.
 
+mod damage;
 mod ffmpeg;
 mod pcm16;
 #[cfg(test)]

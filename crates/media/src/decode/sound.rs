@@ -7,7 +7,7 @@ use tempfile::NamedTempFile;
 
 use super::ffmpeg::{Conversion, Upload};
 use super::pcm16::Pcm16;
-use super::{MAX_SECONDS, check_duration};
+use super::{MAX_SECONDS, check_duration, damage};
 
 const BLOCK_BYTES: usize = 64 << 10;
 /// Asking a header for its length takes a process of its own, which a sound shorter than this is spared.
@@ -78,7 +78,11 @@ impl Recording {
             check_duration(self.seconds - 0.1, self.upload.max_seconds)?;
             ensure!(!ended || self.seconds > 0.0, "is empty: it has no samples");
             samples.extend(block);
-            self.source.take_if(|_| ended);
+            if let Some(Source::Ffmpeg(mut conversion)) = self.source.take_if(|_| ended)
+                && !conversion.program.complaints().is_empty()
+            {
+                damage::check(&self.upload, self.seconds)?;
+            }
         }
         Ok(())
     }
