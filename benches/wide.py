@@ -1,8 +1,10 @@
-"""Times every feature of the voice pipeline through each interface, on small and large inputs, alone and under load."""
+"""Times every feature through each interface, on small and large inputs, alone and under load.
+
+Speech and text are on real weights. Video is on a tiny random model, so it times all but a real model's arithmetic.
+"""
 
 import argparse
 import base64
-import itertools
 import json
 import random
 import statistics
@@ -14,11 +16,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from serving import PROGRAM, Server, serve
+from serving import PROGRAM, ROOT, Server, serve
 from websockets.sync.client import connect
 
 NOUNS = "harbour orchard bridge kitchen library market river station garden mountain letter window".split()
 VERBS = "passed reached found left crossed painted watched remembered".split()
+TINY_WAN = [str(ROOT / "tests/wan/tiny"), "--random-weights"]
 # Yields whenever output comes.
 Case = Callable[[Server, int], Iterator[object]]
 draw = random.Random()
@@ -99,6 +102,30 @@ def realtime(server: Server, sentences: int) -> Iterator[object]:
     return converse(server, "/v1/realtime", messages, "response.output_audio.delta", "response.done")
 
 
+def clip(seconds: int) -> dict[str, object]:
+    return {"prompt": prose(1), "size": "64x64", "num_frames": 16 * seconds + 1, "num_inference_steps": 4}
+
+
+def video(fields: dict[str, object], server: Server, seconds: int) -> Iterator[object]:
+    with server.open("/v1/videos/sync", clip(seconds) | fields) as response:
+        yield response.read(400)
+        yield response.read()
+
+
+def video_job(server: Server, seconds: int) -> Iterator[object]:
+    job = json.load(server.open("/v1/videos", clip(seconds)))
+    while job["status"] != "completed":
+        assert job["status"] != "failed", job
+        time.sleep(0.02)
+        job = json.load(server.open(f"/v1/videos/{job['id']}"))
+    yield server.open(f"/v1/videos/{job['id']}/content").read()
+
+
+def image(server: Server, size: int) -> Iterator[object]:
+    body = {"prompt": prose(1), "size": f"{64 * size}x64", "num_inference_steps": 4}
+    yield server.open("/v1/images/generations", body).read()
+
+
 recordings: dict[int, list[bytes]] = {}
 CASES: dict[str, Case] = {
     "Chat, whole": partial(chat, {}),
@@ -115,6 +142,12 @@ LISTENING_CASES: dict[str, Case] = {
     "Transcription, streamed": partial(transcription, True),
     "Spoken question and reply": spoken_question,
     "Realtime": realtime,
+}
+VIDEO_CASES: dict[str, Case] = {
+    "Video, MP4": partial(video, {}),
+    "Video, frames": partial(video, {"response_format": "npy"}),
+    "Video job": video_job,
+    "Image": image,
 }
 
 
@@ -161,10 +194,15 @@ def main() -> None:
         *(f"{'Long' if size > 1 else 'Short'}, {clients} at once |" for size, clients in loads),
     )
     print("|---" * (1 + len(loads)) + "|")
-    with serve("--set=talker.max_requests=32") as server:
-        for name, case in itertools.chain(CASES.items(), LISTENING_CASES.items()):
-            if only in name:
-                print(f"| {name} |", *(f"{measure(server, case, *load)} |" for load in loads), flush=True)
+    for arguments, cases, note in [
+        (["--set=talker.max_requests=32"], CASES | LISTENING_CASES, ""),
+        (TINY_WAN, VIDEO_CASES, ", **tiny random model**"),
+    ]:
+        if names := [name for name in cases if only in name]:
+            with serve(*arguments) as server:
+                for name in names:
+                    cells = (f"{measure(server, cases[name], *load)} |" for load in loads)
+                    print(f"| {name}{note} |", *cells, flush=True)
 
 
 if __name__ == "__main__":
