@@ -14,6 +14,8 @@ use models::{Family, Fetch};
 
 /// How the stand-in for a large file begins, in a clone that was made without Git LFS.
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
+/// The values of a variable that the hub's own library takes for true.
+const TRUE: [&str; 4] = ["1", "ON", "YES", "TRUE"];
 
 /// `model` is a path, or `OWNER/NAME` on the hub with an optional path inside. Returns where it lies on this machine.
 pub fn gather(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
@@ -37,7 +39,7 @@ fn search(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
             let (repository, entry) =
                 (HFClientSync::new()?.model(owner, name), Path::new(entry.first().unwrap_or(&"")));
             let gather = |online| Family::gather(&Hub { repository: &repository, online }, entry, random_weights);
-            let offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| !matches!(value.as_str(), "" | "0"));
+            let offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| TRUE.contains(&&*value.to_uppercase()));
             let _turn = lock(owner, name);
             // A model that is in the cache needs no network.
             gather(false)

@@ -1,11 +1,13 @@
 //! `omnistage trace`: a request's messages as a waterfall, and the chain of them that led to its first output.
 
 use anyhow::{Context, Result, ensure};
+use plane::Kind;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::cli::Trace;
 use crate::client::print_table;
+use crate::gateway::api::traces::Details;
 
 const WIDTH: usize = 60;
 /// In the order of a message's phases. Where several fall in one column, the one that takes the most time shows.
@@ -17,21 +19,9 @@ struct Message {
     args: Details,
 }
 
-#[derive(Deserialize)]
-struct Details {
-    from: String,
-    to: String,
-    kind: String,
-    bytes: u64,
-    credit_us: f64,
-    compute_us: f64,
-    wire_us: f64,
-    queue_us: f64,
-}
-
 impl Message {
     fn phases(&self) -> [f64; 4] {
-        [self.args.credit_us, self.args.compute_us, self.args.wire_us, self.args.queue_us]
+        self.args.phases().map(|micros| micros as f64)
     }
 
     /// When this many of its phases were over.
@@ -45,10 +35,6 @@ impl Message {
 
     fn taken(&self) -> f64 {
         self.after(4)
-    }
-
-    fn edge(&self) -> String {
-        format!("{} → {}", self.args.from, self.args.to)
     }
 }
 
@@ -93,7 +79,7 @@ fn draw(messages: &[Message]) {
     let end = messages.iter().map(Message::taken).fold(1.0, f64::max);
     let (column, scale) = (end / WIDTH as f64, format!("0{:>1$}", milliseconds(end), WIDTH - 1));
     let mut rows = vec![["EDGE".into(), "MESSAGES".into(), "BYTES".into(), scale]];
-    for edge in messages.chunk_by(|one, other| one.edge() == other.edge()) {
+    for edge in messages.chunk_by(|one, other| one.args.edge() == other.args.edge()) {
         let symbol = |at: usize| {
             let (left, right) = (at as f64 * column, (at + 1) as f64 * column);
             let overlap =
@@ -108,7 +94,7 @@ fn draw(messages: &[Message]) {
             most.filter(|&(share, _)| share > 0.0).map_or(' ', |(_, symbol)| symbol)
         };
         let bytes = indicatif::HumanBytes(edge.iter().map(|message| message.args.bytes).sum());
-        rows.push([edge[0].edge(), edge.len().to_string(), bytes.to_string(), (0..WIDTH).map(symbol).collect()]);
+        rows.push([edge[0].args.edge(), edge.len().to_string(), bytes.to_string(), (0..WIDTH).map(symbol).collect()]);
     }
     println!();
     print_table(&rows);
@@ -121,7 +107,7 @@ fn explain(messages: &[Message], admitted: f64) {
         let outputs = messages.iter().filter(|message| message.args.to == "gateway" && message.args.kind == kind);
         outputs.min_by(|one, other| one.taken().total_cmp(&other.taken()))
     };
-    let Some(output) = first("bytes").or_else(|| first("token")) else { return };
+    let Some(output) = first(Kind::Bytes).or_else(|| first(Kind::Token)) else { return };
     let cause = |effect: &&Message| {
         let inputs =
             messages.iter().filter(|input| input.args.to == effect.args.from && input.taken() <= effect.made());
@@ -130,14 +116,15 @@ fn explain(messages: &[Message], admitted: f64) {
     let chain: Vec<_> = std::iter::successors(Some(output), cause).collect();
     let (mut parts, mut since) = (vec![("admission".to_owned(), admitted)], admitted);
     for message in chain.into_iter().rev() {
+        let [.., wire, queue] = message.phases();
         parts.push((format!("in {}", message.args.from), message.made() - since));
-        parts.push((format!("wire, {}", message.edge()), message.args.wire_us));
-        parts.push((format!("queue at {}", message.args.to), message.args.queue_us));
+        parts.push((format!("wire, {}", message.args.edge()), wire));
+        parts.push((format!("queue at {}", message.args.to), queue));
         since = message.taken();
     }
-    let what = match output.args.kind.as_str() {
-        "token" => "token",
-        _ if messages.iter().any(|message| message.args.kind == "video") => "bytes of the file",
+    let what = match output.args.kind {
+        Kind::Token => "token",
+        _ if messages.iter().any(|message| message.args.kind == Kind::Video) => "bytes of the file",
         _ => "audio",
     };
     println!("\nfirst {what} after {}", milliseconds(since).trim());

@@ -183,7 +183,7 @@ def test_workers_join_over_tcp_in_any_order_and_only_with_the_secret():
     assert "OMNISTAGE_SECRET" in run("gateway").stderr
     with worker("talker", "decoder") as early:
         early.logged(f"no link to the gateway at tcp://{address}")
-        with Server("--listen", address, *SPEECH_ONLY, command="gateway", env=SECRET) as gateway:
+        with Server("--listen", address, *SPEECH_ONLY, "--log=debug", command="gateway", env=SECRET) as gateway:
             with worker("materializer", env={"OMNISTAGE_SECRET": "not the right secret"}):
                 gateway.logged("its secret is wrong")
                 wait_for(lambda: [row["stage"] for row in gateway.stages()] == ["talker", "decoder"])
@@ -200,6 +200,9 @@ def test_workers_join_over_tcp_in_any_order_and_only_with_the_secret():
                 ]:
                     peer.send_multipart(frames)
                     gateway.logged(line)
+                dropped = gateway.log().count("a frame of over 4194304 bytes")
+                peer.send(bytes((4 << 20) + 1))
+                wait_for(lambda: gateway.log().count("a frame of over 4194304 bytes") > dropped)
                 with context.socket(zmq.DEALER) as stranger:
                     stranger.linger = 0
                     stranger.connect(f"tcp://{address}")

@@ -7,6 +7,8 @@ import http.server
 import io
 import json
 import os
+import random
+import re
 import select
 import socket
 import struct
@@ -280,6 +282,55 @@ def test_long_recordings_are_limited_in_number(dial, tmp_path):
             connection.close()
 
 
+def test_uploads_are_limited_in_total_size(bare, dial):
+    """Each takes 32 MiB of the 4 GiB at a time."""
+    start = head(1024 * MIB, LISTEN, "multipart/form-data; boundary=edge0") + form({"file": "a"})[0][:-13]
+    small, large = (form({"file": wav(1).ljust(size, b"\0")}) for size in (MIB, 33 * MIB))
+    held = [dial(bare, start) for _ in range(128)]
+    wait_for(lambda: status(bare, LISTEN, *small) == 429)
+    held.pop().close()
+    wait_for(lambda: status(bare, LISTEN, *small) == 503)
+    with bare.open(LISTEN, *large) as response:
+        assert response.status == 429 and str(4096 * MIB).encode() in response.read()
+    for connection in held:
+        connection.close()
+    wait_for(lambda: status(bare, LISTEN, *large) == 503)
+
+
+def test_ffmpeg_is_limited_in_cpu_time_and_memory(tmp_path):
+    path = programs(tmp_path, ffmpeg="while :; do :; done", ffprobe="""echo '{"streams": [{"codec_type": "audio"}]}'""")
+    with gateway(PATH=path) as server, ThreadPoolExecutor() as pool:
+        error = pool.submit(server.error, CHAT, user([part("audio", b"ID3")]))
+        (child,) = wait_for(psutil.Process(server.process.pid).children)
+        try:
+            limits = {psutil.RLIMIT_CPU: 120, psutil.RLIMIT_DATA: 2048 * MIB}
+            wait_for(lambda: all(child.rlimit(kind) == (most, most) for kind, most in limits.items()))
+        finally:
+            child.rlimit(psutil.RLIMIT_CPU, (1, 1))
+        assert "120 s of CPU time or 2 GiB" in error.result()["message"]
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.aac", "a.flac", "a.opus", "a.m4a", "a.webm"])
+def test_a_damaged_sound_is_refused_unless_little_of_it_is_lost(bare, tmp_path, name):
+    options = ["-cluster_time_limit", "500", "-movflags", "+faststart"]
+    file = made(tmp_path, name, "anoisesrc=d=15:r=16000:a=0.2:seed=1", *options)
+    third, junk = len(file) // 3, random.Random(0).randbytes
+    harmless = [file[:third] + junk(40) + file[third + 40 :], file[:-100], file + b"APETAGEX" + junk(third)]
+    harmful = [file[:third] + hole + file[2 * third :] for hole in (junk(third), bytes(third))]
+    if name == "a.mp3":
+        harmless.append(file + b"ID3\4\0\0\0\4\0\0" + junk(1 << 16) + file)
+    if name in ("a.flac", "a.m4a", "a.webm"):
+        harmful.append(file[: 2 * third])
+    assert [status(bare, LISTEN, *form({"file": file})) for file in harmless] == [503] * len(harmless)
+    for file in harmful:
+        assert re.search(r"is damaged: about [4-6]\.\d s", bare.error(CHAT, user([part("audio", file)]))["message"])
+
+
+def test_bare_aac_is_not_refused_for_a_length_that_is_guessed_from_its_quiet_start(bare, tmp_path):
+    file = made(tmp_path, "a.aac", "anoisesrc=d=80:r=16000,adelay=10s", "-aac_coder", "fast", "-b:a", "90k")
+    assert status(bare, CHAT, user([part("audio", file)])) == 503
+
+
 def test_a_fetch_is_limited_in_size(tmp_path):
     (tmp_path / "large").write_bytes(bytes(64 * MIB + 1))
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
@@ -298,6 +349,12 @@ def test_clips_are_limited_in_prompt_steps_rate_and_number(wan):
     job = wan.json(JOBS, CLIP | {"num_inference_steps": 1000})
     assert status(wan, f"{JOBS}/{job['id']}", None, None, "DELETE") == 200
     assert "1 to 1000" in wan.error(JOBS, CLIP | {"num_inference_steps": 1001})["message"]
+
+
+def test_a_clips_limit_is_named_inside_a_chats_video(omni):
+    for name, value in [("num_inference_steps", 1001), ("width", 33), ("fps", 121)]:
+        error = omni.error(CHAT, user("Hi", modalities=["video"], video={name: value}))
+        assert error["param"] == f"video.{name}" and error["message"].startswith(f"`video.{name}`")
 
 
 def test_prompts_of_2_mib_are_refused_by_their_start_and_the_stage_goes_on(voice):

@@ -63,7 +63,7 @@ def test_a_leaving_replica_hands_its_requests_over_without_waiting_for_them(serv
     assert scale(server, "decoder=1").returncode == 0
 
 
-def test_a_request_waits_for_a_restart_but_only_once_at_a_stage(server):
+def test_a_request_waits_for_a_restart_but_only_twice_at_a_stage(server):
     def kill(stage):
         victim = holder(server, stage)
         os.kill(victim, signal.SIGKILL)
@@ -72,11 +72,12 @@ def test_a_request_waits_for_a_restart_but_only_once_at_a_stage(server):
     whole = server.fetch(SPEECH, STORY)
     server.wait_until_idle()
     with slow_client(server, SPEECH, STORY) as response:
-        kill("materializer"), kill("decoder")
+        kill("materializer"), kill("decoder"), kill("decoder")
         assert response.read() == whole
     with slow_client(server, SPEECH, STORY | {"stream_format": "sse"}) as response:
-        kill("materializer"), kill("materializer")
-        assert "twice under this request" in events(response.read())[-1]["error"]["message"]
+        kill("materializer"), kill("materializer"), kill("materializer")
+        assert "3 times under this request" in events(response.read())[-1]["error"]["message"]
+    wait_for(lambda: server.stages("materializer"))
     server.wait_until_idle()
 
 

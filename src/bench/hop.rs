@@ -90,7 +90,7 @@ impl Receiver {
     /// Returns whether there is now something to send: the request, or credit.
     fn advance(&mut self) -> Result<bool> {
         if self.dispatcher.open_requests() == 0 && self.dispatcher.replicas().next().is_some() {
-            let leg = Leg { stage: STAGE.into(), job: Job::default(), feeds: Vec::new(), to_client: true };
+            let leg = Leg::alone(STAGE, Job::default());
             self.dispatcher.open(0, Trace::default(), Instant::now(), vec![leg]);
             return Ok(true);
         }

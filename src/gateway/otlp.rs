@@ -14,7 +14,7 @@ use opentelemetry_sdk::trace::{SpanData, SpanExporter as _};
 use plane::{Micros, Record, TICK};
 use tokio::sync::mpsc;
 
-use super::api::traces::wall_time;
+use super::api::traces::{Details, wall_time};
 
 const QUEUE_TRACES: usize = 256;
 /// Collectors refuse a body of more than a few megabytes.
@@ -111,22 +111,13 @@ fn spans(record: &Record) -> Batches {
             let (batch, visit) = (batches.entry((stage.clone(), replica.clone())).or_default(), rand::random());
             let mut last = attempt.started;
             for (to, message) in attempt.spans.iter().filter(|(_, message)| message.from == leg) {
-                let to = to.map_or("gateway", |to| &record.stages[usize::from(to)]);
-                let texts = [
-                    ("from", stage.clone()),
-                    ("to", to.into()),
-                    ("kind", format!("{:?}", message.kind).to_lowercase()),
-                ];
-                let times = ["credit_us", "compute_us", "wire_us", "queue_us"].into_iter().zip(message.phases());
-                let numbers = [("seq", message.seq as i64), ("bytes", message.bytes as i64)].into_iter().chain(times);
-                let labels = texts.into_iter().map(|(key, text)| KeyValue::new(key, text));
-                let labels = labels.chain(numbers.map(|(key, number)| KeyValue::new(key, number))).collect();
+                let details = Details::of(record, attempt.number, *to, message);
                 batch.push(span(
-                    format!("{stage} → {to}"),
+                    details.edge(),
                     rand::random(),
                     visit,
                     (message.began(), message.taken),
-                    labels,
+                    labels_of(&details),
                 ));
                 last = last.max(message.taken);
             }
@@ -135,4 +126,12 @@ fn spans(record: &Record) -> Batches {
         }
     }
     batches
+}
+
+fn labels_of(details: &Details) -> Vec<KeyValue> {
+    let label = |(key, value): (&String, &serde_json::Value)| match value.as_i64() {
+        Some(number) => KeyValue::new(key.clone(), number),
+        None => KeyValue::new(key.clone(), value.as_str().unwrap_or_default().to_owned()),
+    };
+    serde_json::json!(details).as_object().into_iter().flatten().map(label).collect()
 }

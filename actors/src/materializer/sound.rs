@@ -46,7 +46,7 @@ pub fn start(wake: &Wake, speech: Speech) -> Result<Workshop, Fault> {
 fn record(mut track: Track, mut inputs: Inputs, outputs: &Outputs) -> Result<()> {
     let format = track.format;
     let start = |rate| AudioEncoder::new(format, rate, outputs.clone());
-    let mut encoder = track.speech.sample_rate.or(format.fixed_rate()).map(start).transpose()?;
+    let mut encoder = track.speech.sample_rate.map(start).transpose()?;
     loop {
         let ((samples, rate), ending) = match inputs.next()? {
             Payload::Samples { samples, rate } => (track.push(&samples, rate)?, None),

@@ -13,9 +13,11 @@ pub struct Shaper {
 }
 
 impl Shaper {
+    pub const SPEEDS: std::ops::RangeInclusive<f32> = 0.25..=4.0;
+
     pub fn new(from: u32, to: u32, speed: f32) -> Result<Self> {
         ensure!([from, to].iter().all(|rate| (8000..=48_000).contains(rate)), "sample rates go from 8000 to 48000");
-        ensure!((0.25..=4.0).contains(&speed), "speeds go from 0.25 to 4");
+        ensure!(Self::SPEEDS.contains(&speed), "the speed is outside {:?}", Self::SPEEDS);
         let resampler = (from != to).then(|| Resampler::new(from, to)).transpose()?;
         Ok(Self { stretcher: (speed != 1.0).then(|| Stretcher::new(from, speed)), resampler, rate: to })
     }

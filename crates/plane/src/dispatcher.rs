@@ -16,6 +16,8 @@ use crate::{
 const HANDOVER_DELAY: Duration = TICK.saturating_mul(2);
 /// How long a request that was handed over waits, if another gateway took the place that was there for it.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
+/// The replicas of one stage that a request outlives. With no limit, one that kills them would kill them all.
+const MAX_LOSSES: usize = 2;
 
 /// A client's request, through all its attempts.
 pub type Ticket = u64;
@@ -180,8 +182,9 @@ impl Dispatcher {
         };
         session.avoid.push(culprit.link);
         if session.is_running() {
-            if session.bereaved.contains(&leg) {
-                let message = format!("{fault}. That is twice under this request, which may be the cause");
+            let losses = 1 + session.bereaved.iter().filter(|&&other| other == leg).count();
+            if losses > MAX_LOSSES {
+                let message = format!("{fault}. That is {losses} times under this request, which may be the cause");
                 return self.fail(ticket, Fault { message, ..fault });
             }
             // Stages that share a process die together, and any of them may be the first to be missed.
@@ -345,5 +348,31 @@ impl Node for Dispatcher {
             let message = format!("the client read nothing for {} s", timeout.as_secs());
             self.fail(ticket, Fault { kind: FaultKind::Stalled, message });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Hello, Job, Leg};
+
+    /// Believing it would leave the route with a replica whose loss nobody minds.
+    #[test]
+    fn a_stage_cannot_be_done_before_it_is_started() {
+        let (now, id, stages) = (Instant::now(), RequestId { number: 0, attempt: 0 }, ["talker", "decoder"]);
+        let mut dispatcher = Dispatcher::new(Links::new(0, now), Policy::default());
+        for (link, stage) in (0..).zip(stages) {
+            let hello = Hello { stage: stage.into(), capacity: 1, ..Hello::default() };
+            dispatcher.handle(LinkEvent::Message(LinkId(link), Message::Hello(hello)));
+        }
+        let [talker, decoder] = stages.map(|stage| Leg::alone(stage, Job::default()));
+        dispatcher.open(0, Trace::default(), now, vec![Leg { feeds: vec![1], ..talker }, decoder]);
+        dispatcher.answer(LinkId(1), id, Body::Granted);
+        dispatcher.answer(LinkId(1), id, Body::Done);
+        assert!(dispatcher.replicas().all(|replica| replica.held == 1));
+        dispatcher.lose(LinkId(1), "it died");
+        dispatcher.answer(LinkId(0), id, Body::Granted);
+        assert_eq!(dispatcher.take(0).unwrap_err().message, "the decoder stage was lost: it died");
+        assert!(dispatcher.replicas().all(|replica| replica.held == 0));
     }
 }

@@ -39,9 +39,21 @@ impl Fault {
         Self { kind: FaultKind::Invalid { param: param.into() }, message: format!("`{param}` {problem}") }
     }
 
+    /// For a field that the client gave inside the object `parent`.
+    pub fn inside(self, parent: &str) -> Self {
+        let FaultKind::Invalid { param } = &self.kind else { return self };
+        let message = self.message.replacen(&format!("`{param}`"), &format!("`{parent}.{param}`"), 1);
+        Self { kind: FaultKind::Invalid { param: format!("{parent}.{param}") }, message }
+    }
+
     pub fn busy(stage: &str) -> Self {
         let message = format!("the {stage} stage is at its limit of requests; try again shortly");
         Self { kind: FaultKind::Busy { stage: stage.into() }, message }
+    }
+
+    /// The gateway itself has no room.
+    pub fn full(problem: impl fmt::Display) -> Self {
+        Self { kind: FaultKind::Busy { stage: "gateway".into() }, message: format!("{problem}; try again shortly") }
     }
 
     pub fn unavailable(stage: &str, problem: impl fmt::Display) -> Self {

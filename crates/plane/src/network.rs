@@ -65,11 +65,14 @@ impl Network {
         Ok((socket, address))
     }
 
-    /// libzmq turns a peer that offers no secret away by itself, and tells only a monitor.
+    /// libzmq drops a peer that offers no secret, or too large a frame, by itself, and tells only a monitor.
     pub(crate) fn monitor(&self, listener: &zmq::Socket, address: &str) -> Result<zmq::Socket> {
-        use zmq::SocketEvent::{HANDSHAKE_FAILED_NO_DETAIL, HANDSHAKE_FAILED_PROTOCOL};
+        use zmq::SocketEvent::{DISCONNECTED, HANDSHAKE_FAILED_NO_DETAIL, HANDSHAKE_FAILED_PROTOCOL};
         let (monitor, endpoint) = (self.socket(zmq::PAIR)?, format!("inproc://monitor-{address}"));
-        listener.monitor(&endpoint, HANDSHAKE_FAILED_NO_DETAIL as i32 | HANDSHAKE_FAILED_PROTOCOL as i32)?;
+        listener.monitor(
+            &endpoint,
+            DISCONNECTED as i32 | HANDSHAKE_FAILED_NO_DETAIL as i32 | HANDSHAKE_FAILED_PROTOCOL as i32,
+        )?;
         monitor.connect(&endpoint)?;
         Ok(monitor)
     }

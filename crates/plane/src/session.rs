@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::inlet::Inlet;
 use crate::message::Body;
-use crate::{Chunk, ClipFile, Fault, Job, LinkId, Links, Message, Payload, RequestId, Span, Speech, Trace, micros};
+use crate::{Chunk, ClipFile, Fault, Framing, Job, LinkId, Links, Message, Payload, RequestId, Span, Trace, micros};
 
 /// One stage's part in a request.
 #[derive(Clone, Debug)]
@@ -22,11 +22,16 @@ pub struct Leg {
 pub type Itinerary = Vec<Leg>;
 
 impl Leg {
+    /// The only leg of its request.
+    pub fn alone(stage: &str, job: Job) -> Self {
+        Self { stage: stage.into(), job, feeds: Vec::new(), to_client: true }
+    }
+
     /// Whether the least difference in what is encoded moves all the later bytes of its file.
     fn is_brittle(&self) -> bool {
         match (&self.job.clip, &self.job.speech) {
             (Some(clip), _) => !matches!(clip.file, ClipFile::Npy | ClipFile::NpyF32),
-            (None, speech) => speech.as_ref().is_some_and(Speech::is_brittle),
+            (None, speech) => speech.as_ref().is_some_and(|speech| speech.framing == Framing::Uneven),
         }
     }
 }
@@ -65,7 +70,7 @@ pub struct Session {
     /// Empty between routes, and once the request is complete or has failed.
     pub bookings: Vec<Booking>,
     pub avoid: Vec<LinkId>,
-    /// The legs at which a worker was lost under it.
+    /// The leg of each worker that was lost under it.
     pub bereaved: Vec<usize>,
     pub rescue: Option<Rescue>,
     pub inbox: Vec<(usize, Payload)>,
@@ -181,13 +186,14 @@ mod tests {
     use bytes::Bytes;
 
     use super::*;
+    use crate::Speech;
     use crate::message::Source;
 
     /// What the client gets of attempts that each send these pieces.
-    fn join(format: &str, attempts: [&[&'static str]; 2]) -> Result<Vec<u8>> {
+    fn join(framing: Framing, attempts: [&[&'static str]; 2]) -> Result<Vec<u8>> {
         let (now, id) = (Instant::now(), RequestId { number: 0, attempt: 0 });
-        let job = Job { speech: Some(Speech { format: format.into(), ..Speech::default() }), ..Job::default() };
-        let leg = Leg { stage: String::new(), job, feeds: Vec::new(), to_client: true };
+        let job = Job { speech: Some(Speech { framing, ..Speech::default() }), ..Job::default() };
+        let leg = Leg::alone("", job);
         let (mut session, mut links) = (Session::new(id, Trace::default(), vec![leg], now), Links::new(0, now));
         for pieces in attempts {
             let (inlet, (replica, digest)) = (Some(Inlet::new(Source { from: 0, window: 1000 })), Default::default());
@@ -210,9 +216,11 @@ mod tests {
     #[test]
     fn a_brittle_file_goes_on_only_if_it_was_made_the_same_again() {
         for again in [&["a", "bcd", "ef"][..], &["abcde", "f"], &["abcdef"]] {
-            assert_eq!(join("flac", [&["ab", "cde"], again]).unwrap(), b"abcdef");
+            assert_eq!(join(Framing::Uneven, [&["ab", "cde"], again]).unwrap(), b"abcdef");
         }
-        assert!(join("flac", [&["ab", "cde"], &["aX", "cdef"]]).unwrap_err().to_string().contains("does not join"));
-        assert_eq!(join("wav", [&["ab", "cde"], &["aX", "cdef"]]).unwrap(), b"abcdef");
+        assert!(
+            join(Framing::Uneven, [&["ab", "cde"], &["aX", "cdef"]]).unwrap_err().to_string().contains("does not join")
+        );
+        assert_eq!(join(Framing::Samples, [&["ab", "cde"], &["aX", "cdef"]]).unwrap(), b"abcdef");
     }
 }

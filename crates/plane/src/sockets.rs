@@ -15,6 +15,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use crate::network::{link_of, routing_id};
+use crate::wire::MAX_FRAME_BYTES;
 use crate::{Effect, LinkId, Network, Node, Packet, TICK};
 
 /// Below this, a copy is cheaper than lending the buffer to libzmq.
@@ -72,14 +73,22 @@ impl Sockets {
             node.links().tick(now);
             node.tick(now);
             self.exchange(cx, node);
-            self.warn_of_strangers(now);
+            self.log_lost_peers(now);
             ticked = true;
         }
         ticked
     }
 
-    fn warn_of_strangers(&mut self, now: Instant) {
-        let strangers = std::iter::from_fn(|| self.monitor.recv_multipart(zmq::DONTWAIT).ok()).count();
+    fn log_lost_peers(&mut self, now: Instant) {
+        let mut strangers = 0;
+        while let Ok(event) = self.monitor.recv_multipart(zmq::DONTWAIT) {
+            if event[0].starts_with(&zmq::SocketEvent::DISCONNECTED.to_raw().to_ne_bytes()) {
+                // libzmq does not say which, and peers leave all the time.
+                tracing::debug!("a peer of {} has left, or sent a frame of over {MAX_FRAME_BYTES} bytes", self.address);
+            } else {
+                strangers += 1;
+            }
+        }
         if strangers > 0 && self.last_warning.is_none_or(|last| now - last >= WARN_EVERY) {
             tracing::warn!("turned away a peer of {}: it offered no secret, or does not speak ZeroMQ", self.address);
             self.last_warning = Some(now);

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use bytes::Bytes;
 use media::decode::{self, FrameRate, Frames, MAX_FRAMES};
@@ -23,7 +23,8 @@ pub const VIDEO_PIXELS: RangeInclusive<u32> = 1..=1 << 20;
 
 /// The files that are decoded at once, and the requests that may be decoding or waiting to.
 static DECODERS: Semaphore = Semaphore::const_new(8);
-static QUEUE: Semaphore = Semaphore::const_new(256);
+static QUEUE: Semaphore = Semaphore::const_new(MAX_QUEUED);
+const MAX_QUEUED: usize = 256;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -70,7 +71,8 @@ pub async fn decode(
     video: VideoOptions,
     config: &Config,
 ) -> Result<(Vec<Media>, Vec<RawTensor>), Fault> {
-    let _place = QUEUE.try_acquire().map_err(|_| Fault::busy("encoder"))?;
+    let _place =
+        QUEUE.try_acquire().map_err(|_| Fault::full(format_args!("{MAX_QUEUED} requests have media to decode")))?;
     let (mut parts, mut tracks) = (Vec::new(), Vec::<RawTensor>::new());
     for attachment in attachments {
         let (param, hosts) = (attachment.param.clone(), config.media_hosts.clone());
@@ -127,7 +129,7 @@ impl Attachment {
     fn bytes(&self, hosts: &[String]) -> Result<Vec<u8>> {
         let base64 = match self.source.strip_prefix("data:") {
             Some(rest) => rest.split_once(";base64,").context("is a `data:` URL without base64")?.1,
-            None if self.is_url => return fetch(&self.source, hosts),
+            None if self.is_url => return fetch(&self.source, hosts, FETCH_TIMEOUT),
             None => &self.source,
         };
         let unbroken: Vec<_> = base64.bytes().filter(|byte| !byte.is_ascii_whitespace() && *byte != b'=').collect();
@@ -170,7 +172,7 @@ impl Attachment {
     }
 }
 
-fn fetch(url: &str, hosts: &[String]) -> Result<Vec<u8>> {
+fn fetch(url: &str, hosts: &[String], timeout: Duration) -> Result<Vec<u8>> {
     let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     let url = url.context("must have a `data:`, http or https URL")?;
     let host = url.host_str().unwrap_or_default();
@@ -183,11 +185,33 @@ fn fetch(url: &str, hosts: &[String]) -> Result<Vec<u8>> {
     ensure!(allowed, "names {host}, which is not among this server's `media_hosts`; send a `data:` URL");
     // A redirect could lead anywhere.
     let client = reqwest::blocking::Client::builder().redirect(reqwest::redirect::Policy::none()).no_proxy().build()?;
-    let response =
-        client.get(url).timeout(FETCH_TIMEOUT).send().map_err(|error| anyhow!("cannot be fetched: {error}"))?;
+    let problem = || format!("cannot be fetched within the limit of {timeout:?}");
+    let response = client.get(url).timeout(timeout).send().with_context(problem)?;
     ensure!(response.status().is_success(), "cannot be fetched: its host answered {}", response.status());
     let mut bytes = Vec::new();
-    response.take(MAX_FETCHED_BYTES + 1).read_to_end(&mut bytes).context("cannot be fetched")?;
+    response.take(MAX_FETCHED_BYTES + 1).read_to_end(&mut bytes).with_context(problem)?;
     ensure!(bytes.len() as u64 <= MAX_FETCHED_BYTES, "is over the limit of {MAX_FETCHED_BYTES} bytes");
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn the_time_limit_is_for_a_whole_fetch_however_steadily_it_comes() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let host = listener.local_addr().unwrap().to_string();
+        std::thread::spawn(move || -> std::io::Result<()> {
+            let (mut stream, _) = listener.accept()?;
+            stream.read_exact(&mut [0; 16])?;
+            stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 1000\r\n\r\n")?;
+            (0..1000).try_for_each(|_| stream.write_all(b"a").map(|()| std::thread::sleep(Duration::from_millis(10))))
+        });
+        let error = fetch(&format!("http://{host}"), &[host], Duration::from_millis(300)).unwrap_err();
+        let error = format!("{error:#}");
+        assert!(error.contains("limit of 300ms") && error.contains("timed out"), "{error}");
+    }
 }

@@ -4,7 +4,7 @@ use actix_web::web::{Data, Payload, ReqData};
 use actix_web::{HttpRequest, HttpResponse};
 use media::AudioFormat;
 use models::Actor;
-use plane::{ClipFile, Fault, Input, Itinerary};
+use plane::{ClipFile, Fault, FaultKind, Input, Itinerary};
 use serde_json::{Value, json};
 
 use super::body::{self, MAX_BODY_BYTES};
@@ -67,7 +67,7 @@ impl Request {
             (false, Some(_)) => Err(fields.invalid("video", "has no effect unless `modalities` holds video"))?,
             (true, video) => {
                 let mut video = video.unwrap_or_default();
-                let description = plan.read_clip(&mut video, ClipFile::Mp4, spoken).await?;
+                let description = plan.read_clip(&mut video, ClipFile::Mp4, spoken).await.map_err(in_video)?;
                 video.finish().map(|()| Some(description))?
             }
         };
@@ -84,6 +84,15 @@ impl Request {
             thinker.job.tools = tools;
         }
         Ok(Self { itinerary, model, format, video, stream, include_usage })
+    }
+}
+
+/// A stage names a clip's fields as `/v1/videos` has them.
+fn in_video(fault: Fault) -> Fault {
+    let fields = &requests::CHAT["properties"]["video"]["properties"];
+    match &fault.kind {
+        FaultKind::Invalid { param } if fields.get(param).is_some() => fault.inside("video"),
+        _ => fault,
     }
 }
 
@@ -113,7 +122,7 @@ pub async fn handle(
     let limit = if takes_media { MAX_BODY_BYTES_WITH_MEDIA } else { MAX_BODY_BYTES };
     let Request { itinerary, model, format, video, stream, include_usage } =
         Request::read(&gateway, body::json_up_to(&http, body, &requests::CHAT, limit).await?).await?;
-    let reply = gateway.open(*origin, itinerary).await?;
+    let reply = gateway.open(*origin, itinerary).await.map_err(in_video)?;
     let mut completion = Completion::new(origin.id(), model, format, video, include_usage);
     if stream {
         let on_fault = |error: ApiError| Ok(server_sent_event(json!({"error": error.to_json()})));

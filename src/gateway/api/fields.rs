@@ -1,6 +1,6 @@
 //! Reads a JSON object field by field. Whatever is left at the end is refused, so no option is ignored silently.
 
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
 
 use models::chat::schema::{Breach, Checker, UNDECLARED};
@@ -62,16 +62,14 @@ impl Fields {
         parsed.map_err(|error| self.invalid(name, format_args!("is wrong: {error}")))
     }
 
-    pub fn within<T: DeserializeOwned + PartialOrd + Display>(
+    pub fn within<T: DeserializeOwned + PartialOrd + Display + Debug>(
         &mut self,
         name: &str,
         range: RangeInclusive<T>,
     ) -> Result<Option<T>, Fault> {
         match self.take(name)? {
-            Some(value) if !range.contains(&value) => {
-                Err(self
-                    .invalid(name, format_args!("must be between {} and {}, got {value}", range.start(), range.end())))
-            }
+            Some(value) if !range.contains(&value) => Err(self
+                .invalid(name, format_args!("must be between {:?} and {:?}, got {value}", range.start(), range.end()))),
             value => Ok(value),
         }
     }
@@ -82,6 +80,10 @@ impl Fields {
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>, Fault> {
         self.values.swap_remove(name).map(|value| self.nested(name, value)).transpose()
+    }
+
+    pub fn require_object(&mut self, name: &str) -> Result<Self, Fault> {
+        self.object(name)?.ok_or_else(|| self.invalid(name, "is required"))
     }
 
     /// Moves the fields whose name starts with `start` into an object of their own.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use metrics::gauge;
-use plane::{Fault, FaultKind};
+use plane::Fault;
 
 use crate::pipeline::Config;
 
@@ -28,8 +28,9 @@ impl Share {
         if more > 0 {
             TAKEN.fetch_update(Relaxed, Relaxed, |taken| Some(taken + more).filter(|&sum| sum <= total)).map_err(
                 |_| {
-                    let message = format!("large requests and replies are at their limit of {total} bytes of memory");
-                    Fault { kind: FaultKind::Busy { stage: "gateway".into() }, message }
+                    Fault::full(format_args!(
+                        "large requests and replies are at their limit of {total} bytes of memory"
+                    ))
                 },
             )?;
             gauge!("omnistage_request_memory_bytes").increment(more as f64);

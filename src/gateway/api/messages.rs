@@ -117,7 +117,7 @@ impl Messages {
         if self.attachments.len() == MAX_ATTACHMENTS {
             return Err(part.invalid(&name, format_args!("is over the limit of {MAX_ATTACHMENTS} media parts")));
         }
-        let mut body = part.object(&name)?.ok_or_else(|| part.invalid(&name, "is required"))?;
+        let mut body = part.require_object(&name)?;
         let (param, source) = (format!("{}{name}", part.prefix()), body.require(key)?);
         // The bytes decide the format.
         body.skip(&["format"]);

@@ -1,9 +1,9 @@
 //! What the endpoints share: the choice of a route, and the options of each stage on it.
 
 use actix_web::http::StatusCode;
-use media::AudioFormat;
+use media::{AudioFormat, Shaper};
 use models::Actor;
-use plane::{Clip, ClipProfile, Fault, Input, Itinerary, Job, Leg, Sampling, Speech, Turn};
+use plane::{Clip, ClipProfile, Fault, Framing, Input, Itinerary, Job, Leg, Sampling, Speech, Turn};
 use serde_json::{Value, json};
 
 use super::{ApiError, Fields};
@@ -152,10 +152,7 @@ impl<'a> Plan<'a> {
     pub async fn read_speech(&mut self, fields: &mut Fields, format: (&str, &str)) -> Result<AudioFormat, Fault> {
         let name = fields.take::<String>(format.0)?.unwrap_or_else(|| format.1.into());
         let parsed: AudioFormat = name.parse().map_err(|problem| fields.invalid(format.0, problem))?;
-        let speed = fields.take::<f32>("speed")?;
-        if let Some(speed) = speed.filter(|speed| !(0.25..=4.0).contains(speed)) {
-            return Err(fields.invalid("speed", format_args!("must be between 0.25 and 4.0, got {speed}")));
-        }
+        let speed = fields.within("speed", Shaper::SPEEDS)?;
         let sample_rate = fields.take::<Value>("sample_rate")?.map(|given| {
             let known = parsed.rates().iter().copied().find(|&rate| given.as_f64() == Some(rate.into()));
             let problem = || format!("must be one of {:?} for {name}, got {given}", parsed.rates());
@@ -165,7 +162,12 @@ impl<'a> Plan<'a> {
             voice: None,
             stretch: speed.filter(|&speed| speed != 1.0),
             format: name.to_lowercase(),
-            sample_rate: sample_rate.transpose()?,
+            framing: match parsed {
+                AudioFormat::Wav | AudioFormat::Pcm => Framing::Samples,
+                AudioFormat::Mp3 => Framing::Even,
+                AudioFormat::Opus | AudioFormat::Aac | AudioFormat::Flac => Framing::Uneven,
+            },
+            sample_rate: sample_rate.transpose()?.or(parsed.fixed_rate()),
             delivered: 0,
         });
         self.read_voice(fields).await.map(|()| parsed)

@@ -72,6 +72,6 @@ pub fn read_call(mut call: Fields) -> Result<(String, ToolCall), Fault> {
 /// The inside of `{"type": "function", "function": {...}}`.
 fn function_of(mut outer: Fields) -> Result<Fields, Fault> {
     outer.allow("type", &[json!("function")])?;
-    let function = outer.object("function")?.ok_or_else(|| outer.invalid("function", "is required"))?;
+    let function = outer.require_object("function")?;
     outer.finish().map(|()| function)
 }

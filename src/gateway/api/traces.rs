@@ -5,13 +5,47 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use actix_web::http::StatusCode;
 use actix_web::web::{self, Data, Json, Path};
-use plane::{Fault, Micros, Record, micros};
+use plane::{Fault, Kind, Micros, Record, Span, micros};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::ApiError;
 use crate::gateway::Gateway;
 
 const MAX_LISTED: usize = 200;
+
+/// What a trace says of a message, wherever it is shown.
+#[derive(Serialize, Deserialize)]
+pub struct Details {
+    pub from: String,
+    pub to: String,
+    seq: u64,
+    pub bytes: u64,
+    pub kind: Kind,
+    attempt: u16,
+    credit_us: Micros,
+    compute_us: Micros,
+    wire_us: Micros,
+    queue_us: Micros,
+}
+
+impl Details {
+    /// `to` is the consumer's leg, unless that is the gateway.
+    pub fn of(record: &Record, attempt: u16, to: Option<u8>, span: &Span) -> Self {
+        let name = |leg: Option<u8>| leg.map_or("gateway", |leg| &record.stages[usize::from(leg)]).into();
+        let (&Span { from, seq, bytes, kind, .. }, [credit_us, compute_us, wire_us, queue_us]) = (span, span.phases());
+        let (from, to) = (name(Some(from)), name(to));
+        Self { from, to, seq, bytes, kind, attempt, credit_us, compute_us, wire_us, queue_us }
+    }
+
+    pub fn phases(&self) -> [Micros; 4] {
+        [self.credit_us, self.compute_us, self.wire_us, self.queue_us]
+    }
+
+    pub fn edge(&self) -> String {
+        format!("{} → {}", self.from, self.to)
+    }
+}
 
 /// What the wall clock said at a time of the gateway's.
 pub fn wall_time(at: Micros) -> SystemTime {
@@ -73,26 +107,21 @@ fn chrome(record: &Record) -> Value {
             json!({"ph": "i", "s": "g", "name": name, "pid": 1, "tid": 1, "ts": since(attempt.started), "args": args}),
         );
         for (to, span) in &attempt.spans {
-            edges.entry((span.from, to.unwrap_or(u8::MAX))).or_insert_with(Vec::new).push((attempt.number, span));
+            let message = (since(span.began()), Details::of(record, attempt.number, *to, span));
+            edges.entry((span.from, to.unwrap_or(u8::MAX))).or_insert_with(Vec::new).push(message);
         }
     }
-    for (pid, ((from, to), mut spans)) in (2..).zip(edges) {
-        let [from, to] = [from, to].map(|leg| record.stages.get(usize::from(leg)).map_or("gateway", String::as_str));
-        let (name, mut free_at) = (format!("{from} → {to}"), Vec::new());
+    for (pid, mut messages) in (2..).zip(edges.into_values()) {
+        let (name, mut free_at) = (messages[0].1.edge(), Vec::new());
         events.push(process(pid, &name));
-        spans.sort_by_key(|(_, span)| span.began());
-        for (attempt, span) in spans {
-            let (ts, phases @ [credit, compute, wire, queue]) = (since(span.began()), span.phases());
-            let dur = phases.into_iter().fold(0, Micros::saturating_add);
+        messages.sort_by_key(|&(ts, _)| ts);
+        for (ts, args) in messages {
+            let dur = args.phases().into_iter().fold(0, Micros::saturating_add);
             let lane = free_at.iter().position(|&free| free <= ts).unwrap_or_else(|| {
                 free_at.push(0);
                 free_at.len() - 1
             });
             free_at[lane] = ts.saturating_add(dur);
-            let args = json!({
-                "from": from, "to": to, "seq": span.seq, "bytes": span.bytes, "kind": span.kind, "attempt": attempt,
-                "credit_us": credit, "compute_us": compute, "wire_us": wire, "queue_us": queue,
-            });
             let tid = (pid << 16) + lane;
             events.push(json!({"ph": "X", "name": name, "cat": "message", "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args}));
         }

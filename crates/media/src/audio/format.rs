@@ -65,10 +65,9 @@ impl AudioFormat {
         matches!(self, Self::Pcm | Self::Opus | Self::Aac).then_some(PCM_RATE)
     }
 
-    /// The default rate for samples that come at the rate `model`.
+    /// Without a fixed rate, that for samples which come at the rate `model`.
     pub fn default_rate(self, model: u32) -> u32 {
-        let next_up = RATES.into_iter().find(|&rate| rate >= model).filter(|_| self == Self::Mp3);
-        self.fixed_rate().or(next_up).unwrap_or(model)
+        RATES.into_iter().find(|&rate| rate >= model).filter(|_| self == Self::Mp3).unwrap_or(model)
     }
 
     /// Fills in what a streamed header could not know.

@@ -143,9 +143,7 @@ impl ChatFormat {
     }
 
     pub(crate) fn tokenize(&self, text: &str) -> Result<Vec<u32>, Fault> {
-        let options = EncodeOptions::no_specials().without_padding().without_truncation();
-        let encoded = self.tokenizer.encode(text, &options).wait().map_err(Fault::internal)?;
-        Ok(encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect())
+        token_ids(&self.tokenizer, text)
     }
 
     pub(crate) fn check_length(&self, length: usize) -> Result<(), Fault> {
@@ -184,6 +182,13 @@ impl ChatFormat {
         let calls = form.map(|form| Calls::new(form, &job.tools));
         Ok(Conversation::new(prompt, Reply::new(self, prompt, sampling, max_tokens, calls), given))
     }
+}
+
+/// With no special token added, and whatever the tokenizer's file says of padding and length.
+pub(crate) fn token_ids(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>, Fault> {
+    let options = EncodeOptions::no_specials().without_padding().without_truncation();
+    let encoded = tokenizer.encode(text, &options).wait().map_err(Fault::internal)?;
+    Ok(encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect())
 }
 
 /// Templates ask whether a key is there, so none is null.

@@ -6,13 +6,13 @@ use anyhow::{Result, ensure};
 use plane::{CHUNK_OVERHEAD, Fault};
 use serde::Deserialize;
 use tch::Tensor;
-use tokenizers::{EncodeOptions, Tokenizer};
+use tokenizers::Tokenizer;
 
 use super::languages::{find_language, languages};
 use super::network::Config;
 use super::{SECOND, WINDOW};
 use crate::Spec;
-use crate::chat::made_up_tokenizer;
+use crate::chat::{made_up_tokenizer, token_ids};
 use crate::files::{read_optional_json, read_tokenizer};
 
 /// The samples from one timestamp to the next.
@@ -105,9 +105,7 @@ impl Vocabulary {
         }
         // A prompt that spells a control token stays text.
         let text = format!(" {}", text.trim().replace("<|", "< |"));
-        let options = EncodeOptions::no_specials().without_padding().without_truncation();
-        let encoded = self.tokenizer.encode(text.as_str(), &options).wait().map_err(Fault::internal)?;
-        let ids: Vec<_> = encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect();
+        let ids = token_ids(&self.tokenizer, &text)?;
         Ok([&[self.no_speech - 1], &ids[ids.len().saturating_sub(self.context / 2 - 1)..]].concat())
     }
 

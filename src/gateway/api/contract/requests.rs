@@ -78,7 +78,7 @@ fn sound(format: &'static str, default: &str) -> Vec<Field<'static>> {
     let formats = one_of(["mp3", "opus", "aac", "flac", "wav", "pcm", "pcm16"]);
     let fields = [
         (format, formats.with("default", default), "`pcm` and `pcm16` are mono, 16-bit and little-endian."),
-        ("speed", within(0.25..=4.0), "Changes the pace, and not the pitch."),
+        ("speed", within(media::Shaper::SPEEDS), "Changes the pace, and not the pitch."),
         ("sample_rate", integer(), "In Hz, one of those that the format takes."),
     ];
     [&fields[..], &voice()].concat()

@@ -34,13 +34,8 @@ pub async fn listener<'a>(gateway: &'a Gateway, model: &str) -> Result<&'a Stage
 /// Transcribes mono samples at [`Media::SAMPLE_RATE`].
 pub async fn itinerary(gateway: &Gateway, samples: &[f32], transcription: Transcription) -> Result<Itinerary, Fault> {
     let stage = listener(gateway, "").await?;
-    let job = Job { sampling: stage.settings.sampling.clone(), transcription: Some(transcription), ..Job::default() };
-    Ok(vec![Leg {
-        stage: stage.name.clone(),
-        job: Job { input: input(samples), ..job },
-        feeds: vec![],
-        to_client: true,
-    }])
+    let (input, sampling) = (input(samples), stage.settings.sampling.clone());
+    Ok(vec![Leg::alone(&stage.name, Job { input, sampling, transcription: Some(transcription), ..Job::default() })])
 }
 
 fn input(samples: &[f32]) -> Input {
@@ -90,7 +85,7 @@ impl Request {
             Transcription { language, prompt: fields.take("prompt")?, translate, timestamps, continues: false };
         fields.finish()?;
         let job = Job { sampling, transcription: Some(transcription), ..Job::default() };
-        Ok(Self { leg: Leg { stage: stage.name.clone(), job, feeds: Vec::new(), to_client: true }, format, stream })
+        Ok(Self { leg: Leg::alone(&stage.name, job), format, stream })
     }
 }
 

@@ -16,7 +16,8 @@ const MAX_SECONDS: f64 = 4.0 * 3600.0;
 const PIECE: usize = 4 * WINDOW;
 
 /// The recordings that have pieces left, each of which may keep an ffmpeg waiting.
-static UNFINISHED: Semaphore = Semaphore::const_new(64);
+static UNFINISHED: Semaphore = Semaphore::const_new(MAX_UNFINISHED);
+const MAX_UNFINISHED: usize = 64;
 
 /// With its samples, and whether more follow.
 type Piece = (Input, usize, bool);
@@ -63,7 +64,8 @@ impl Pieces {
             Ok((reader.read()?, reader))
         };
         let (piece @ (.., goes_on), mut reader) = on_decoder("file", begin).await?;
-        reader._place = goes_on.then(|| UNFINISHED.try_acquire()).transpose().map_err(|_| Fault::busy("encoder"))?;
+        let full = |_| Fault::full(format_args!("{MAX_UNFINISHED} long recordings are being transcribed"));
+        reader._place = goes_on.then(|| UNFINISHED.try_acquire()).transpose().map_err(full)?;
         let (reply, offset, transcript) = (None, 0.0, Transcript::default());
         let mut pieces = Self { pass: gateway.admit()?, origin, leg, reader: None, reply, offset, transcript };
         pieces.send(piece, reader).await.map(|()| pieces)

@@ -21,7 +21,8 @@ const MAX_TEXT_BYTES: usize = 64 << 10;
 const TEXTS: [&str; 5] = ["model", "language", "prompt", "response_format", "stream"];
 
 /// The disk that all uploads may take. Each takes a share at least, so this bounds their number too.
-static DISK: Semaphore = Semaphore::const_new((4 << 30) / SHARE_BYTES);
+static DISK: Semaphore = Semaphore::const_new(DISK_BYTES / SHARE_BYTES);
+const DISK_BYTES: usize = 4 << 30;
 const SHARE_BYTES: usize = 32 << 20;
 
 pub struct Upload {
@@ -37,7 +38,11 @@ pub async fn receive(request: &HttpRequest, body: web::Payload, config: &Config)
     if declared_length(request) > Some(MAX_FILE_BYTES + MAX_TEXT_BYTES) {
         return Err(too_large("file", MAX_FILE_BYTES));
     }
-    let share = || DISK.try_acquire().map_err(|_| Fault::busy("encoder"));
+    let full = |_| {
+        let limits = format!("{} files or {DISK_BYTES} bytes", DISK_BYTES / SHARE_BYTES);
+        Fault::full(format_args!("uploads are at their limit of {limits}"))
+    };
+    let share = || DISK.try_acquire().map_err(full);
     let (mut disk, mut file, mut fields) = (share()?, None, Fields::default());
     let (mut form, mut pace) = (Multipart::new(request.headers(), body), Pace::new(config));
     let (mut file_bytes, mut text_bytes) = (0, 0);

@@ -83,7 +83,7 @@ impl Session {
         fields.skip(&["event_id"]);
         match fields.require::<String>("type")?.as_str() {
             "session.update" => {
-                let (mut settings, given) = (self.settings.clone(), required(&mut fields, "session")?);
+                let (mut settings, given) = (self.settings.clone(), fields.require_object("session")?);
                 fields.finish()?;
                 settings.update(given, |name| cleared.iter().any(|other| other == name))?;
                 return Ok(Some(Change::Session(settings)));
@@ -143,7 +143,7 @@ impl Session {
     }
 
     fn create(&mut self, mut fields: Fields) -> Result<(), ApiError> {
-        let mut given = required(&mut fields, "item")?;
+        let mut given = fields.require_object("item")?;
         let item = Item::read(&given.require::<String>("type")?, given, self.settings.codec, self.abilities.ears)?;
         let at = match fields.take::<String>("previous_item_id")?.as_deref() {
             None => Some(self.history.items.len()),
@@ -232,10 +232,6 @@ impl Session {
         }
         Ok(order)
     }
-}
-
-fn required(fields: &mut Fields, name: &str) -> Result<Fields, Fault> {
-    fields.object(name)?.ok_or_else(|| fields.invalid(name, "is required"))
 }
 
 /// A trial's error names a field of a chat or a transcription. This gives it the client's name for it.
