@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Context;
 use compute::Span;
-use metrics::{Counter, Gauge, counter, gauge};
-use models::{Autoregressive, Sequence};
+use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use models::{Autoregressive, Sequence, Visits};
 use plane::RequestId;
 
 use crate::runtime::{Desk, Outcomes, Runner, guarded};
@@ -21,6 +21,7 @@ pub struct Engine<M> {
     blocks_used: Gauge,
     cached_tokens: Counter,
     preemptions: Counter,
+    experts: [Histogram; 2],
 }
 
 impl<M: Autoregressive> Engine<M> {
@@ -33,6 +34,7 @@ impl<M: Autoregressive> Engine<M> {
             blocks_used: gauge!("omnistage_cache_blocks_used", &labels),
             cached_tokens: counter!("omnistage_prefix_cache_tokens_total", &labels),
             preemptions: counter!("omnistage_preemptions_total", &labels),
+            experts: ["omnistage_distinct_experts", "omnistage_uniform_experts"].map(|name| histogram!(name, &labels)),
         }
     }
 
@@ -45,6 +47,10 @@ impl<M: Autoregressive> Engine<M> {
                 Err(error) if batch.len() == 1 => return vec![(ids[0], Err(error))],
                 Err(_) => return batch.chunks(1).flat_map(|alone| self.run(desk, alone)).collect(),
             };
+        if let Some(Visits { distinct, uniform }) = self.model.experts_visited() {
+            self.experts[0].record(distinct);
+            self.experts[1].record(uniform);
+        }
         let mut journal = Vec::new();
         let commit = |((id, span), state): (&(RequestId, Span), &mut M::State)| {
             self.scheduler.advance(*id, state.keys(), span.positions.end);

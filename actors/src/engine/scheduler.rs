@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
-use compute::{BLOCK, Layout, Span};
+use compute::{BLOCK, Span};
 use plane::RequestId;
 
 use super::blocks::{Block, Blocks};
+
+/// A step with streams that are decoding stays this small, so that they keep their pace.
+const ROWS_BESIDE_DECODING: usize = 1024;
 
 /// A sequence that has a place in the cache.
 #[derive(Default)]
@@ -65,13 +68,12 @@ impl Scheduler {
                 plan.waiting += 1;
             }
         }
-        // Beside streams that are decoding, a step stays small enough to be a graph, so that they keep their pace.
         let decoding = ready
             .iter()
             .filter(|(id, keys)| self.residents.get(id).is_some_and(|resident| keys.len() == resident.computed + 1));
         let mut budget = match decoding.count() {
             0 => self.prefill_chunk,
-            rows => self.prefill_chunk.min(Layout::MAX_GRAPH_ROWS.saturating_sub(rows).max(BLOCK)),
+            rows => self.prefill_chunk.min(ROWS_BESIDE_DECODING.saturating_sub(rows).max(BLOCK)),
         };
         for &(id, keys) in ready {
             let Some(resident) = self.residents.get(&id).filter(|resident| keys.len() <= resident.blocks.len() * BLOCK)

@@ -41,6 +41,10 @@ impl Rotation {
 
     /// `x` is `[rows, heads, dim]`.
     pub fn apply(&self, x: &Tensor) -> Tensor {
+        cuda::rotate(x, self).unwrap_or_else(|| self.plain(x))
+    }
+
+    pub(crate) fn plain(&self, x: &Tensor) -> Tensor {
         let (halves, cos, sin) = (x.chunk(2, -1), self.cos.unsqueeze(1), self.sin.unsqueeze(1));
         let turned = [&halves[0] * &cos - &halves[1] * &sin, &halves[1] * &cos + &halves[0] * &sin];
         Tensor::cat(&turned, -1).to_kind(x.kind())
@@ -104,7 +108,9 @@ impl Mixing<'_> {
         assert!(fits && self.cache.values.size()[1..] == [kv, BLOCK as i64, dim], "attention's operands do not fit");
         match self.qkv.device() {
             Device::Cpu if dim % cpu::LANES as i64 == 0 => cpu::attend(self),
-            _ if self.layout.replayable => cuda::attend(self),
+            Device::Cuda(_) if self.layout.replayable || cuda::has_tiled_attention(self.heads, self.qkv.kind()) => {
+                cuda::attend(self)
+            }
             _ => self.plain(),
         }
     }
@@ -113,8 +119,8 @@ impl Mixing<'_> {
         let Heads { query, kv, dim } = self.heads;
         let parts = self.qkv.view([-1, query + 2 * kv, dim]).split_with_sizes([query, kv, kv], 1);
         let [queries, keys] = [0, 1].map(|part| match self.head_norms {
-            Some(norms) => self.rotation.apply(&norms[part].plain(&parts[part])),
-            None => self.rotation.apply(&parts[part]),
+            Some(norms) => self.rotation.plain(&norms[part].plain(&parts[part])),
+            None => self.rotation.plain(&parts[part]),
         });
         let (index, rows) = (self.layout.index.to_kind(Kind::Int64), self.layout.rows() as i64);
         let (positions, starts) = (index.narrow(0, 0, rows), index.narrow(0, rows, rows));
@@ -123,7 +129,7 @@ impl Mixing<'_> {
         let _ = self.cache.keys.transpose(1, 2).index_put_(&slots, &keys, false);
         let _ = self.cache.values.transpose(1, 2).index_put_(&slots, &parts[2], false);
 
-        let mut start = 2 * rows;
+        let mut start = 3 * rows + 1;
         let mixed = self.layout.placed_spans().map(|(row, span)| {
             let (length, seen) = (span.positions.len() as i64, span.positions.end as i64);
             let blocks = index.narrow(0, start, span.blocks.len() as i64);

@@ -5,15 +5,18 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use tch::{Device, Tensor};
 
-use crate::graphs::{bucket, padded};
-use crate::{Heads, Inputs, Placement};
+use crate::{Heads, Inputs, Placement, bucket, cuda};
 
 /// The positions in a block of the cache.
 pub const BLOCK: usize = 16;
 
+/// The most sequences in a step whose graphs are captured before the first request.
+const WARM_OUTPUTS: usize = 128;
+
 pub struct KvCache {
     pub(crate) layers: Vec<LayerCache>,
     blocks: usize,
+    heads: Heads,
 }
 
 /// Both are `[blocks, kv heads, BLOCK, dim]`. On the CPU the keys are stored with their last two axes swapped,
@@ -43,17 +46,39 @@ impl KvCache {
                 values: pair.get(1),
             }
         };
-        Ok(Self { layers: memory.unbind(0).into_iter().map(layer).collect(), blocks })
+        Ok(Self { layers: memory.unbind(0).into_iter().map(layer).collect(), blocks, heads })
     }
 
     pub fn blocks(&self) -> usize {
         self.blocks
     }
 
-    /// The sizes of step that a model should run once before it serves: on CUDA each graph's, and one past them.
-    pub fn warm_up_sizes(&self) -> Vec<usize> {
-        let largest = if self.layers[0].keys.device().is_cuda() { 2 * Layout::MAX_GRAPH_ROWS } else { BLOCK };
-        (0..=largest.ilog2()).map(|power| (1 << power).min(self.blocks * BLOCK)).collect()
+    fn device(&self) -> Device {
+        self.layers[0].keys.device()
+    }
+
+    /// The most rows of a step that a graph replays. Only the tiled kernel keeps up with ATen on long prompts.
+    fn graph_rows(&self) -> usize {
+        match self.device() {
+            Device::Cuda(_) if cuda::has_tiled_attention(self.heads, self.layers[0].keys.kind()) => {
+                Layout::MAX_GRAPH_ROWS
+            }
+            Device::Cuda(_) => 256,
+            _ => 0,
+        }
+    }
+
+    /// The steps that a model should run once before it serves: on CUDA each graph's. The largest comes first, so that
+    /// the others fit in its memory. Their spans share a block, since nothing reads what they give.
+    pub fn warm_up_steps(&self) -> Vec<Vec<Span>> {
+        let spread = |rows: usize| {
+            let count = rows.min(WARM_OUTPUTS);
+            (0..count).map(|index| Span::first((rows + index) / count)).collect()
+        };
+        match self.graph_rows() {
+            0 => [BLOCK, 1].map(|rows| vec![Span::first(rows)]).into(),
+            most => (1..=most).rev().filter(|&rows| bucket(rows) == rows).map(spread).collect(),
+        }
     }
 }
 
@@ -81,18 +106,23 @@ impl Span {
 /// A step's rows: its spans end to end, then on CUDA padding up to a bucket's size.
 pub struct Layout {
     pub(crate) spans: Vec<Span>,
-    /// i32: each row's position, then where each row's blocks start in this tensor, then the blocks.
+    /// i32: each row's position; where each row's blocks start in this tensor; the first row of each tile, padded with
+    /// the count of rows to one more than that count; then the blocks. A tile is a few rows of one span.
     pub(crate) index: Tensor,
     rows: usize,
-    /// i32: the last row of each span that completes, then padding.
-    pub(crate) last_rows: Tensor,
+    /// i64: the last row of each span that completes, then padding. None if that is every row.
+    last_rows: Option<Tensor>,
+    outputs: usize,
+    /// i32, `[2, 1]`: the rows that are no padding, and a count to which each layer adds the experts that they visit.
+    pub(crate) tally: Tensor,
+    /// No span has more blocks, here or in a replay.
+    pub(crate) most_blocks: usize,
     /// Whether the device reads the layout from `index` alone, so that a graph can replay the step.
     pub(crate) replayable: bool,
 }
 
 impl Layout {
-    /// Larger steps are long enough to hide their launches.
-    pub const MAX_GRAPH_ROWS: usize = 256;
+    pub const MAX_GRAPH_ROWS: usize = 2048;
 
     pub fn new(mut spans: Vec<Span>, cache: &KvCache) -> Self {
         for Span { positions, blocks, .. } in &spans {
@@ -101,7 +131,7 @@ impl Layout {
             assert!(fits && !positions.is_empty(), "a span lies outside the cache");
         }
         let used: usize = spans.iter().map(|span| span.positions.len()).sum();
-        let replayable = cache.layers[0].keys.device().is_cuda() && used <= Self::MAX_GRAPH_ROWS;
+        let replayable = used <= cache.graph_rows();
         let rows = if replayable { bucket(used) } else { used };
         spans.extend((used..rows).map(|_| Span {
             positions: 0..1,
@@ -109,54 +139,70 @@ impl Layout {
             completes: false,
         }));
 
-        let (mut index, mut last_rows) = Self::index(&spans, rows);
+        let mut layout = Self::of(spans, used, cache, replayable);
         if replayable {
-            index = padded(index, rows);
-            last_rows.resize(rows, 0);
+            layout.last_rows = layout.last_rows.map(|list| list.constant_pad_nd([0, (rows - layout.outputs) as i64]));
+            layout.outputs = if layout.outputs == 0 { 0 } else { bucket(layout.outputs) };
         }
-        Self { spans, index: Tensor::from_slice(&index), rows, last_rows: Tensor::from_slice(&last_rows), replayable }
+        layout
     }
 
     /// The same positions of `batch` sequences that share the cache evenly. It is on the device, with no padding,
     /// so it can be a constant inside a graph.
     pub fn lockstep(batch: usize, positions: Range<usize>, cache: &KvCache) -> Self {
-        let (each, rows, device) = (cache.blocks / batch, batch * positions.len(), cache.layers[0].keys.device());
+        let (each, rows, device) = (cache.blocks / batch, batch * positions.len(), cache.device());
         assert!(positions.end <= each * BLOCK && !positions.is_empty(), "a span lies outside the cache");
         let span = |at| {
             let blocks = (at * each..(at + 1) * each).map(|block| block as u32).collect();
             Span { positions: positions.clone(), blocks, completes: true }
         };
-        let spans: Vec<_> = (0..batch).map(span).collect();
-        let (index, last_rows) = Self::index(&spans, rows);
-        let [index, last_rows] = [index, last_rows].map(|list| Tensor::from_slice(&list).to(device));
-        Self { spans, index, rows, last_rows, replayable: device.is_cuda() }
+        let mut layout =
+            Self { most_blocks: each, ..Self::of((0..batch).map(span).collect(), rows, cache, device.is_cuda()) };
+        layout.last_rows.take_if(|_| rows == batch);
+        layout.tensors().into_iter().for_each(|tensor| *tensor = tensor.to(device));
+        layout
     }
 
-    fn index(spans: &[Span], rows: usize) -> (Vec<i32>, Vec<i32>) {
-        let (mut index, mut last_rows, mut row) = (vec![0; 2 * rows], Vec::new(), 0);
-        for span in spans {
-            for position in span.positions.clone() {
+    fn of(spans: Vec<Span>, used: usize, cache: &KvCache, replayable: bool) -> Self {
+        let rows = spans.iter().map(|span| span.positions.len()).sum();
+        let tile_rows = (16 / (cache.heads.query / cache.heads.kv) as usize).max(1);
+        let (mut index, mut last_rows, mut row, mut tile) = (vec![rows as i32; 3 * rows + 1], Vec::new(), 0, 0);
+        for span in &spans {
+            for (offset, position) in span.positions.clone().enumerate() {
                 (index[row], index[rows + row]) = (position as i32, index.len() as i32);
+                if offset % tile_rows == 0 {
+                    index[2 * rows + tile] = row as i32;
+                    tile += 1;
+                }
                 row += 1;
             }
             index.extend(span.blocks.iter().map(|&block| block as i32));
-            last_rows.extend(span.completes.then_some(row as i32 - 1));
+            last_rows.extend(span.completes.then_some(row as i64 - 1));
         }
-        (index, last_rows)
+        Self {
+            spans,
+            index: Tensor::from_slice(&index),
+            rows,
+            outputs: last_rows.len(),
+            last_rows: Some(Tensor::from_slice(&last_rows)),
+            tally: Tensor::from_slice(&[used as i32, 0]).view([2, 1]),
+            most_blocks: cache.blocks,
+            replayable,
+        }
     }
 
     pub fn rows(&self) -> usize {
         self.rows
     }
 
-    /// The rows of the step's output, padding included.
+    /// How many sequences draw from the step, padded to a bucket if its rows are.
     pub fn outputs(&self) -> usize {
-        self.last_rows.numel()
+        self.outputs
     }
 
-    /// The rows of `x` that give the step's output.
+    /// The rows of `x` that give the step's output. On CUDA, any number of padding rows follow them.
     pub fn output_rows(&self, x: &Tensor) -> Tensor {
-        x.index_select(0, &self.last_rows)
+        self.last_rows.as_ref().map_or_else(|| x.shallow_clone(), |rows| x.index_select(0, rows))
     }
 
     /// Spreads a value for each row that is no padding over all the rows.
@@ -177,7 +223,7 @@ impl Layout {
 
 impl Inputs for Layout {
     fn tensors(&mut self) -> Vec<&mut Tensor> {
-        vec![&mut self.index, &mut self.last_rows]
+        [&mut self.index, &mut self.tally].into_iter().chain(&mut self.last_rows).collect()
     }
 
     fn replayable(&self) -> bool {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use tch::{Device, Tensor};
 
+use crate::history::Unfolding;
 use crate::{Gate, RmsNorm, Weights, cpu, cuda};
 
 /// Work that a convolution does on its way, which spares a pass over memory for each.
@@ -58,13 +59,29 @@ impl Conv {
         Self::new(&weight, bias.map(|bias| bias.repeat(stride)), 1)
     }
 
-    /// Takes `[batch, rows, inputs]` to `[batch, rows - reach, outputs]`, and adds `plus`.
-    pub fn forward_batch(&self, x: &Tensor, plus: Option<&Tensor>) -> Tensor {
-        let (batch, rows, _) = x.size3().expect("a batch is [batch, rows, inputs]");
-        // The requests stand end to end, and the outputs that straddle two of them are dropped.
+    /// Takes `[batch, rows, inputs]` to `[batch, rows - reach, outputs]`.
+    pub fn forward_batch(&self, x: &Tensor) -> Tensor {
+        let [output, _] = self.forward_unfolding(&Unfolding { x, past: None, snake: None, starts: None });
+        output
+    }
+
+    /// The output, and the next past.
+    pub(crate) fn forward_unfolding(&self, unfolding: &Unfolding) -> [Tensor; 2] {
+        match (&self.form, cuda::unfold(unfolding, self.taps, self.dilation)) {
+            (Form::Aten { matrix, bias }, Some([windows, next])) => {
+                let (rows, bias) = (windows.flatten(0, 1), bias.as_ref());
+                let output = cuda::product(&rows, None, (matrix, bias), false, None);
+                [output.unwrap_or_else(|| rows.linear(matrix, bias)).unflatten(0, [windows.size()[0], -1]), next]
+            }
+            _ => self.forward_joined(unfolding),
+        }
+    }
+
+    /// The requests stand end to end, and the outputs that straddle two of them are dropped.
+    pub(crate) fn forward_joined(&self, unfolding: &Unfolding) -> [Tensor; 2] {
+        let [x, next] = unfolding.plain();
         let joined = self.forward(&x.flatten(0, 1).contiguous(), Fused { pad: (0, self.reach()), ..Fused::default() });
-        let output = joined.view([batch, rows, -1]).narrow(1, 0, rows - self.reach());
-        plus.map_or_else(|| output.shallow_clone(), |plus| &output + plus)
+        [joined.unflatten(0, [x.size()[0], -1]).narrow(1, 0, x.size()[1] - self.reach()), next]
     }
 
     /// How many more rows go in than come out.
@@ -124,7 +141,7 @@ impl Linear {
     /// A norm, the product, then either SwiGLU or a residual. With few rows on CUDA, that is one kernel.
     pub(crate) fn fused(&self, x: &Tensor, norm: Option<&RmsNorm>, gated: bool, residual: Option<&Tensor>) -> Tensor {
         let kernel = match &self.0.form {
-            Form::Aten { matrix, bias } => cuda::fused::product(x, norm, (matrix, bias.as_ref()), gated, residual),
+            Form::Aten { matrix, bias } => cuda::product(x, norm, (matrix, bias.as_ref()), gated, residual),
             Form::Cpu(_) => None,
         };
         kernel.unwrap_or_else(|| self.unfused(x, norm, gated, residual))

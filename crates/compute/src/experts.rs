@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
-use crate::{Gate, GatedMlp, Linear, Weights, cuda};
+use crate::{FeedForward, Gate, GatedMlp, Layout, Linear, RmsNorm, Weights, cuda};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Routing {
@@ -17,6 +17,19 @@ pub struct Experts {
     routing: Routing,
     router: Linear,
     bank: Bank,
+    /// An expert that takes every row, and its gate.
+    shared: Option<(GatedMlp, Linear)>,
+}
+
+/// The operands of the routed experts, and what their output is added to.
+pub(crate) struct Mixture<'a> {
+    pub x: &'a Tensor,
+    pub logits: &'a Tensor,
+    /// The shared expert's output, and the logit of its gate.
+    pub shared: Option<&'a [Tensor; 2]>,
+    pub residual: &'a Tensor,
+    /// The layout's.
+    pub tally: &'a Tensor,
 }
 
 enum Bank {
@@ -25,11 +38,11 @@ enum Bank {
     Stacked(Stacks),
 }
 
-struct Stacks {
+pub(crate) struct Stacks {
     /// `[experts, 2 * inner, width]`
-    gate_up: Tensor,
+    pub gate_up: Tensor,
     /// `[experts, width, inner]`
-    down: Tensor,
+    pub down: Tensor,
 }
 
 /// Both are `[rows, per_row]`: i64 indexes, and f32 weights.
@@ -39,8 +52,8 @@ struct Choice {
 }
 
 impl Experts {
-    /// Under the names that transformers gives them.
-    pub fn load(weights: &Weights, routing: Routing, width: i64, inner: i64) -> Result<Self> {
+    /// Under the names that transformers gives them. A `shared_inner` of zero is no shared expert.
+    pub fn load(weights: &Weights, routing: Routing, width: i64, inner: i64, shared_inner: i64) -> Result<Self> {
         let experts = weights.at("experts");
         let bank = if weights.placement().device.is_cuda() || weights.is_hollow() {
             Bank::Stacked(Stacks::load(&experts, routing.experts, width, inner)?)
@@ -48,7 +61,14 @@ impl Experts {
             let load = |index| GatedMlp::load(&experts.at(index), width, inner, false);
             Bank::Separate((0..routing.experts).map(load).collect::<Result<_>>()?)
         };
-        Ok(Self { routing, router: Linear::load(weights, &[("gate", routing.experts)], width, false)?, bank })
+        let shared = match shared_inner {
+            0 => None,
+            inner => Some((
+                GatedMlp::load(&weights.at("shared_expert"), width, inner, false)?,
+                Linear::load(weights, &[("shared_expert_gate", 1)], width, false)?,
+            )),
+        };
+        Ok(Self { routing, router: Linear::load(weights, &[("gate", routing.experts)], width, false)?, bank, shared })
     }
 
     fn route(&self, logits: &Tensor) -> Choice {
@@ -58,26 +78,35 @@ impl Experts {
         Choice { experts, shares: if normalized { best.softmax(-1, Kind::Float) } else { best } }
     }
 
-    pub fn forward_plus(&self, x: &Tensor, residual: &Tensor) -> Tensor {
-        self.mix(x, &self.router.forward(x), residual)
-    }
-
-    pub(crate) fn mix(&self, x: &Tensor, logits: &Tensor, residual: &Tensor) -> Tensor {
+    pub(crate) fn mix(&self, mixture: &Mixture) -> Tensor {
         let kernel = match &self.bank {
-            Bank::Stacked(Stacks { gate_up, down }) => {
-                cuda::fused::experts(x, logits, self.routing, [gate_up, down], residual)
-            }
+            Bank::Stacked(stacks) => cuda::experts(mixture, self.routing, stacks),
             Bank::Separate(_) => None,
         };
-        kernel.unwrap_or_else(|| self.mix_unfused(x, logits, residual))
+        kernel.unwrap_or_else(|| self.mix_unfused(mixture))
     }
 
-    pub(crate) fn mix_unfused(&self, x: &Tensor, logits: &Tensor, residual: &Tensor) -> Tensor {
+    pub(crate) fn mix_unfused(&self, &Mixture { x, logits, shared, residual, .. }: &Mixture) -> Tensor {
         let choice = self.route(logits);
-        match &self.bank {
-            Bank::Separate(experts) => one_by_one(experts, x, &choice) + residual,
-            Bank::Stacked(stacks) => stacks.mix(x, &choice) + residual,
-        }
+        let routed = match &self.bank {
+            Bank::Separate(experts) => one_by_one(experts, x, &choice),
+            Bank::Stacked(stacks) => stacks.plain(x, &choice),
+        };
+        shared.into_iter().fold(routed + residual, |sum, [output, gate]| sum.addcmul(output, &gate.sigmoid()))
+    }
+}
+
+impl FeedForward for Experts {
+    fn add_to(&self, residual: &Tensor, norm: &RmsNorm, layout: &Layout) -> Tensor {
+        let x = &norm.forward(residual);
+        let shared = self.shared.as_ref().map(|(expert, gate)| [expert.forward(x), gate.forward(x)]);
+        self.mix(&Mixture {
+            x,
+            logits: &self.router.forward(x),
+            shared: shared.as_ref(),
+            residual,
+            tally: &layout.tally,
+        })
     }
 }
 
@@ -109,27 +138,14 @@ impl Stacks {
         })
     }
 
-    /// The weighted sum of each row's experts. Neither form waits for the host, or has a shape that routing decides.
-    fn mix(&self, x: &Tensor, choice: &Choice) -> Tensor {
-        // Grouped products take rows of whole 16-byte words.
-        let aligned = self.down.size()[1..].iter().all(|size| size % 8 == 0);
-        if x.kind() == Kind::BFloat16 && aligned { self.grouped(x, choice) } else { self.plain(x, choice) }
-    }
-
-    fn grouped(&self, x: &Tensor, Choice { experts, shares }: &Choice) -> Tensor {
-        let (rows, per_row) = experts.size2().expect("a choice is a matrix");
-        let (sorted, order) = experts.flatten(0, 1).sort(0, false);
-        let indexes = Tensor::arange(self.down.size()[0], (Kind::Int64, x.device()));
-        let ends = indexes.searchsorted(&sorted, true, true, "right", None::<&Tensor>);
+    /// `sorted` has the rows of one expert after those of another, and i32 `ends` says where each expert's end.
+    pub fn grouped(&self, sorted: &Tensor, ends: &Tensor) -> Tensor {
         let product =
-            |x: Tensor, stack: &Tensor| x.internal_grouped_mm(&stack.transpose(1, 2), Some(&ends), None, None);
-        let hidden = product(x.index_select(0, &order.floor_divide_scalar(per_row)), &self.gate_up);
-        let outputs = product(Gate::Swiglu.forward(&hidden), &self.down);
-        let outputs = outputs.empty_like().index_copy_(0, &order, &outputs).view([rows, per_row, -1]);
-        shares.to_kind(x.kind()).unsqueeze(1).bmm(&outputs).squeeze_dim(1)
+            |x: &Tensor, stack: &Tensor| x.internal_grouped_mm(&stack.transpose(1, 2), Some(ends), None, None);
+        product(&Gate::Swiglu.forward(&product(sorted, &self.gate_up)), &self.down)
     }
 
-    /// Every expert takes every row.
+    /// Every expert takes every row, so that no shape depends on the routing.
     fn plain(&self, x: &Tensor, Choice { experts, shares }: &Choice) -> Tensor {
         let (rows, count) = (x.size()[0], self.down.size()[0]);
         let shares = Tensor::zeros([rows, count], (Kind::Float, x.device())).scatter(1, experts, shares);
@@ -145,49 +161,24 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::testing::{assert_close, cuda_placements, noise};
-    use crate::{Checkpoint, Graphs, Placement};
+    use crate::testing::{assert_close, noise};
+    use crate::{Checkpoint, Placement};
 
     const ROUTING: Routing = Routing { experts: 12, per_row: 3, normalized: true };
 
-    /// The same weights, as the CPU holds them and stacked on a device.
-    fn both_forms(placement: Placement) -> (Experts, Stacks) {
+    #[test]
+    fn stacked_experts_give_what_separate_ones_do() {
         let hollow = Checkpoint::hollow();
-        Experts::load(&hollow.root(), ROUTING, 32, 24).unwrap();
+        Experts::load(&hollow.root(), ROUTING, 32, 24, 0).unwrap();
         let tensors: BTreeMap<_, _> =
             hollow.asked().into_iter().map(|(name, shape)| (name, noise(&shape) / 5)).collect();
-        let [host, device] = [Placement::CPU, placement].map(|placement| {
-            let copies = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.copy()));
-            Checkpoint::from_tensors("test", copies.collect(), placement)
-        });
-        let stacks = Stacks::load(&device.root().at("experts"), ROUTING.experts, 32, 24);
-        (Experts::load(&host.root(), ROUTING, 32, 24).unwrap(), stacks.unwrap())
-    }
-
-    #[test]
-    fn the_three_forms_agree() {
-        let (experts, stacks) = both_forms(Placement::CPU);
+        let checkpoint = Checkpoint::from_tensors("test", tensors, Placement::CPU);
+        let experts = Experts::load(&checkpoint.root(), ROUTING, 32, 24, 0).unwrap();
+        let stacks = Stacks::load(&checkpoint.root().at("experts"), ROUTING.experts, 32, 24).unwrap();
+        let Bank::Separate(separate) = &experts.bank else { panic!("the CPU stacks its experts") };
         for x in [1, 2, 40].map(|rows| noise(&[rows, 32])) {
-            let (choice, expected) =
-                (experts.route(&experts.router.forward(&x)), experts.forward_plus(&x, &x.zeros_like()));
-            assert_close(&stacks.plain(&x, &choice), &expected, 1e-5);
-            assert_close(&stacks.grouped(&x, &choice), &expected, 1e-5);
-        }
-    }
-
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn on_cuda_a_graph_follows_new_routes() {
-        for placement in cuda_placements() {
-            let ((experts, stacks), mut graphs) = (both_forms(placement), Graphs::new(placement.device));
-            for x in [1, 1, 40, 40].map(|rows| noise(&[rows, 32])) {
-                let Choice { experts: chosen, shares } = experts.route(&experts.router.forward(&x));
-                let mixed = graphs.run((x.to_kind(placement.kind()), (chosen, shares)), |(x, (chosen, shares))| {
-                    vec![stacks.mix(x, &Choice { experts: chosen.shallow_clone(), shares: shares.shallow_clone() })]
-                });
-                let expected = experts.forward_plus(&x, &x.zeros_like());
-                assert_close(&mixed.unwrap()[0].to(x.device()), &expected, if placement.bf16 { 3e-2 } else { 1e-5 });
-            }
+            let choice = experts.route(&experts.router.forward(&x));
+            assert_close(&stacks.plain(&x, &choice), &one_by_one(separate, &x, &choice), 1e-5);
         }
     }
 }

@@ -3,19 +3,22 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
-use crate::cuda::Graph;
+use crate::cuda::{Graph, copy_without_waiting};
 
-/// The batch size to which a step of `rows` is padded.
-pub(crate) fn bucket(rows: usize) -> usize {
-    rows.next_power_of_two()
+/// The size to which a step of `rows` is padded: a power of two, and from 32 on also the quarters between them.
+pub fn bucket(rows: usize) -> usize {
+    let whole = rows.next_power_of_two();
+    if whole <= 32 { whole } else { rows.next_multiple_of((whole / 8).max(16)) }
 }
 
-/// Pads a list whose length varies from step to step, so that its shape seldom does.
-pub(crate) fn padded(mut list: Vec<i32>, rows: usize) -> Vec<i32> {
-    list.resize(list.len().next_power_of_two().max((2048 * rows).clamp(8192, 65_536)), 0);
-    list
+/// An i32 vector is a list that kernels index into. Its buffer has room to spare, so that its length can vary.
+fn buffer_shape(input: &Tensor) -> Vec<i64> {
+    match (input.kind(), &input.size()[..]) {
+        (Kind::Int, &[length]) => vec![(length as u64).next_power_of_two().max(1 << 17) as i64],
+        (_, shape) => shape.into(),
+    }
 }
 
 /// All that varies between two runs of a step.
@@ -68,23 +71,29 @@ impl Graphs {
             inputs.tensors().into_iter().for_each(|tensor| *tensor = tensor.to(self.device));
             return Ok(step(&inputs));
         }
-        let shapes: Vec<_> = inputs.tensors().iter().map(|tensor| tensor.size()).collect();
+        let given: Vec<_> = inputs.tensors().iter().map(|tensor| tensor.shallow_clone()).collect();
+        let shapes: Vec<_> = given.iter().map(buffer_shape).collect();
+        let fill = |buffers: &[Tensor]| {
+            let start = |buffer: &Tensor, input: &Tensor| buffer.narrow(0, 0, input.size()[0]);
+            buffers
+                .iter()
+                .zip(&given)
+                .try_for_each(|(buffer, input)| copy_without_waiting(&start(buffer, input), input))
+        };
         if !self.captured.contains_key(&shapes) {
-            inputs
-                .tensors()
-                .into_iter()
-                .for_each(|tensor| *tensor = tensor.to_device_(self.device, tensor.kind(), false, true));
+            let buffer =
+                |(input, shape): (&Tensor, &Vec<i64>)| Tensor::f_empty(&shape[..], (input.kind(), self.device));
+            let buffers = given.iter().zip(&shapes).map(buffer).collect::<Result<Vec<_>, _>>()?;
+            inputs.tensors().into_iter().zip(&buffers).for_each(|(input, buffer)| *input = buffer.shallow_clone());
+            fill(&buffers)?;
             // Libraries and kernels set themselves up on first use, which a capture forbids.
             step(&inputs);
             let (graph, outputs) =
                 Graph::capture(self.captured.values().next().map(|other| &other.graph), || step(&inputs))?;
-            let inputs = inputs.tensors().iter().map(|tensor| tensor.shallow_clone()).collect();
-            self.captured.insert(shapes.clone(), Captured { graph, inputs, outputs });
+            self.captured.insert(shapes.clone(), Captured { graph, inputs: buffers, outputs });
         }
         let captured = &self.captured[&shapes];
-        for (buffer, input) in captured.inputs.iter().zip(inputs.tensors()) {
-            crate::cuda::copy_without_waiting(buffer, input)?;
-        }
+        fill(&captured.inputs)?;
         captured.graph.replay()?;
         Ok(captured.outputs.iter().map(Tensor::shallow_clone).collect())
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tch::{Device, Tensor};
 
-use crate::{Linear, Weights, cpu, cuda};
+use crate::{Layout, Linear, Weights, cpu, cuda};
 
 pub struct RmsNorm {
     pub(crate) weight: Tensor,
@@ -17,7 +17,10 @@ impl RmsNorm {
 
     /// `x` is `[rows, width]`.
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        if x.device() == Device::Cpu { cpu::rms_norm(x, self) } else { self.plain(x) }
+        match x.device() {
+            Device::Cpu => cpu::rms_norm(x, self),
+            _ => cuda::rms_norm(x, self).unwrap_or_else(|| self.plain(x)),
+        }
     }
 
     pub(crate) fn plain(&self, x: &Tensor) -> Tensor {
@@ -65,7 +68,7 @@ impl Gate {
     pub fn forward(self, x: &Tensor) -> Tensor {
         match (x.device(), self) {
             (Device::Cpu, _) => cpu::gate(x, self),
-            (_, Self::Swiglu) => cuda::fused::swiglu(x).unwrap_or_else(|| self.plain(x)),
+            (_, Self::Swiglu) => cuda::swiglu(x).unwrap_or_else(|| self.plain(x)),
             _ => self.plain(x),
         }
     }
@@ -89,7 +92,7 @@ impl Snake {
     /// Channels come last.
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let rows = x.flatten(0, -2);
-        cuda::fused::snake(&rows, &self.frequency, &self.gain).map_or_else(|| self.plain(x), |output| output.view_as(x))
+        cuda::snake(&rows, self).map_or_else(|| self.plain(x), |output| output.view_as(x))
     }
 
     pub(crate) fn plain(&self, x: &Tensor) -> Tensor {
@@ -105,12 +108,12 @@ pub struct GatedMlp {
 /// The second half of a transformer's layer.
 pub trait FeedForward {
     /// `x`, plus the output for its normed rows.
-    fn add_to(&self, x: &Tensor, norm: &RmsNorm) -> Tensor;
+    fn add_to(&self, x: &Tensor, norm: &RmsNorm, layout: &Layout) -> Tensor;
 }
 
 impl FeedForward for GatedMlp {
-    fn add_to(&self, x: &Tensor, norm: &RmsNorm) -> Tensor {
-        self.down.forward_plus(&self.gate_up.fused(x, Some(norm), true, None), x)
+    fn add_to(&self, x: &Tensor, norm: &RmsNorm, _: &Layout) -> Tensor {
+        self.forward_residual(x, norm)
     }
 }
 
@@ -125,6 +128,10 @@ impl GatedMlp {
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
         self.down.forward(&self.gate_up.fused(x, None, true, None))
+    }
+
+    pub(crate) fn forward_residual(&self, x: &Tensor, norm: &RmsNorm) -> Tensor {
+        self.down.forward_plus(&self.gate_up.fused(x, Some(norm), true, None), x)
     }
 }
 

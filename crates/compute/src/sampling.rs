@@ -6,7 +6,6 @@ use std::ops::Range;
 use rand::prelude::*;
 use tch::{Device, Kind, Tensor};
 
-use crate::graphs::padded;
 use crate::{Inputs, cpu, cuda};
 
 /// The generator for the `index`-th use of a request's seed.
@@ -97,26 +96,21 @@ impl Draws {
     /// Rows past the samplers are greedy padding.
     pub fn new<'a>(samplers: impl IntoIterator<Item = &'a Sampler>, rows: usize) -> Self {
         let idle = Sampler::new(Strategy::GREEDY, 0, &[]);
-        let (mut samplers, mut settings, mut seen) = (samplers.into_iter(), Vec::new(), Vec::new());
+        let (mut samplers, mut settings, mut seen) = (samplers.into_iter(), Vec::new(), vec![0, 0]);
         for _ in 0..rows {
             let Sampler { strategy, seed, drawn, seen: tokens } = samplers.next().unwrap_or(&idle);
             let start = seen.len() / 2;
             seen.extend(tokens.iter().flat_map(|(&token, &count)| [token as i32, count as i32]));
             settings.extend(strategy.settings(*seed, *drawn, start..seen.len() / 2));
         }
-        Self {
-            settings: Tensor::from_slice(&settings).view([rows as i64, 9]),
-            seen: Tensor::from_slice(&padded(seen, rows)),
-        }
+        Self { settings: Tensor::from_slice(&settings).view([rows as i64, 9]), seen: Tensor::from_slice(&seen) }
     }
 
     /// Draws that have no past to penalize: each is a strategy, a seed, and which use of that seed it is.
     pub fn fresh(draws: impl IntoIterator<Item = (Strategy, u64, u64)>) -> Self {
-        let rows = draws.into_iter().flat_map(|(strategy, seed, index)| strategy.settings(seed, index, 0..0));
-        Self {
-            settings: Tensor::from_slice(&rows.collect::<Vec<_>>()).view([-1, 9]),
-            seen: Tensor::from_slice(&[0, 0]),
-        }
+        let rows: Vec<_> =
+            draws.into_iter().flat_map(|(strategy, seed, index)| strategy.settings(seed, index, 0..0)).collect();
+        Self { settings: Tensor::from_slice(&rows).view([rows.len() as i64 / 9, 9]), seen: Tensor::from_slice(&[0, 0]) }
     }
 
     /// The `index`-th run of `rows` draws.
@@ -129,10 +123,6 @@ impl Draws {
     /// It may overwrite the logits. The token is the first at which the kept tokens' running probability passes the uniform number.
     pub fn sample(&self, logits: &Tensor) -> Tensor {
         assert_eq!(logits.size()[0], self.settings.size()[0], "each row of logits needs a draw");
-        // A step in the middle of a long prefill has no output, and CUDA refuses an empty launch.
-        if logits.numel() == 0 {
-            return Tensor::empty([0], (Kind::Int64, logits.device()));
-        }
         let logits = logits.to_kind(Kind::Float).contiguous();
         if logits.device() == Device::Cpu { cpu::sample(&logits, self) } else { cuda::sample(&logits, self) }
     }

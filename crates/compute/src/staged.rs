@@ -25,6 +25,10 @@ impl Staged {
         self.host.f_copy_data_u8(&mut bytes, self.host.numel())?;
         Ok(bytes)
     }
+
+    pub(crate) fn into_values<T: bytemuck::Pod>(self) -> Result<Vec<T>> {
+        Ok(bytemuck::pod_collect_to_vec(&self.into_bytes()?))
+    }
 }
 
 #[cfg(test)]

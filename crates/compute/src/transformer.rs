@@ -3,13 +3,29 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use crate::{Attention, FeedForward, GatedMlp, KvCache, Layout, Placement, RmsNorm, Rotation};
+use crate::{Attention, FeedForward, GatedMlp, Heads, KvCache, Layout, Placement, RmsNorm, Rotation};
 
 pub struct Layer<M = GatedMlp> {
     pub attention_norm: RmsNorm,
     pub attention: Attention,
     pub mlp_norm: RmsNorm,
     pub mlp: M,
+}
+
+/// For a model that mixes the heads itself.
+impl Layer {
+    /// The queries, keys and values of `x`. Each is `[rows, heads * dim]`.
+    pub fn project(&self, x: &Tensor) -> [Tensor; 3] {
+        let Heads { query, kv, dim } = self.attention.heads;
+        let qkv = self.attention.qkv.forward_normed(x, &self.attention_norm);
+        [(0, query), (query, kv), (query + kv, kv)].map(|(start, count)| qkv.narrow(1, start * dim, count * dim))
+    }
+
+    /// The rest of the layer, once attention has `mixed` the values for each row of `x`.
+    pub fn finish(&self, mixed: &Tensor, x: &Tensor) -> Tensor {
+        let x = self.attention.out.forward_plus(&mixed.reshape([x.size()[0], -1]), x);
+        self.mlp.forward_residual(&x, &self.mlp_norm)
+    }
 }
 
 pub struct Transformer<M = GatedMlp> {
@@ -43,7 +59,7 @@ impl<M: FeedForward> Transformer<M> {
     ) -> Tensor {
         for (index, (layer, cache)) in self.layers.iter().zip(&cache.layers).enumerate() {
             x = layer.attention.add_to(&x, &layer.attention_norm, rotation, layout, cache);
-            x = after(index, layer.mlp.add_to(&x, &layer.mlp_norm));
+            x = after(index, layer.mlp.add_to(&x, &layer.mlp_norm, layout));
         }
         self.norm.forward(&layout.output_rows(&x))
     }

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
@@ -114,7 +115,7 @@ impl Checkpoint {
     }
 
     pub fn root(&self) -> Weights<'_> {
-        Weights { checkpoint: self, prefix: String::new() }
+        Weights { checkpoint: self, prefix: String::new(), scales: Rc::default() }
     }
 
     /// Fails if the model left a tensor that it `should_use`: the config then describes another architecture.
@@ -131,11 +132,19 @@ impl Checkpoint {
 pub struct Weights<'a> {
     checkpoint: &'a Checkpoint,
     prefix: String,
+    /// The prefix of a layer, and a factor for each of its outputs.
+    scales: Rc<[(String, Tensor)]>,
 }
 
 impl Weights<'_> {
     pub fn at(&self, name: impl Display) -> Self {
-        Self { checkpoint: self.checkpoint, prefix: format!("{}{name}.", self.prefix) }
+        Self { checkpoint: self.checkpoint, prefix: format!("{}{name}.", self.prefix), scales: self.scales.clone() }
+    }
+
+    /// The same, but the named layers load with these f32 factors folded into their outputs.
+    pub fn scaling<const COUNT: usize>(&self, layers: [(&str, Tensor); COUNT]) -> Self {
+        let scales = layers.map(|(name, scale)| (self.at(name).prefix, scale)).into();
+        Self { checkpoint: self.checkpoint, prefix: self.prefix.clone(), scales }
     }
 
     pub fn placement(&self) -> Placement {
@@ -209,11 +218,17 @@ impl Weights<'_> {
 
     fn load(&self, name: &str, shape: &[i64], kind: impl Fn(Kind) -> Kind) -> Result<Tensor> {
         let device = self.placement().device;
-        match (self.ask(name, shape)?, &self.checkpoint.source) {
-            (Some(stored), _) => Ok(stored.f_to_device_(device, kind(stored.kind()), false, true)?),
-            (None, Source::Random(noise)) => Ok(self.made_up(noise, name, shape)?.to_kind(kind(Kind::BFloat16))),
-            (None, _) => Ok(crate::cpu::hollow(shape)),
-        }
+        let tensor = match (self.ask(name, shape)?, &self.checkpoint.source) {
+            (Some(stored), _) => stored.f_to_device_(device, kind(stored.kind()), false, true)?,
+            (None, Source::Random(noise)) => self.made_up(noise, name, shape)?.to_kind(kind(Kind::BFloat16)),
+            (None, _) => return Ok(crate::cpu::hollow(shape)),
+        };
+        Ok(match self.scales.iter().find(|(layer, _)| *layer == self.prefix) {
+            Some((_, scale)) => {
+                (tensor.view([shape[0], -1]) * scale.unsqueeze(1)).view(shape).to_kind(self.placement().kind())
+            }
+            None => tensor,
+        })
     }
 
     /// Scaled so that activations keep their size from layer to layer.

@@ -11,7 +11,7 @@ use crate::files::{Fetch, read_json};
 use crate::qwen3_omni;
 use crate::rife::{self, Rife};
 use crate::stand_in::StandIn;
-use crate::{Host, llama, piper, voxtral, wan, whisper};
+use crate::{Floor, Host, llama, piper, voxtral, wan, whisper};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -171,6 +171,15 @@ impl Family {
         }
     }
 
+    /// For the speech models that have a table on a GPU.
+    pub fn floor(self, path: &Path) -> Result<Option<Floor>> {
+        match self {
+            Self::Qwen3Omni => qwen3_omni::floor(path).map(Some),
+            Self::Voxtral => voxtral::floor(path).map(Some),
+            _ => Ok(None),
+        }
+    }
+
     /// A materializer's model.
     pub fn load_interpolator(self, spec: &Spec) -> Result<Rife> {
         match self {
@@ -195,7 +204,7 @@ impl Family {
             (Self::Llama, Actor::Thinker) => host.autoregressive(llama::Llama::load(spec)?),
             (Self::Qwen3Omni, Actor::Encoder) => host.streaming(qwen3_omni::Encoder::load(spec)?),
             (Self::Qwen3Omni, Actor::Thinker) => host.autoregressive(qwen3_omni::Thinker::load(spec)?),
-            (Self::Qwen3Omni, Actor::Decoder) => host.streaming(qwen3_omni::Decoder::load(spec)?),
+            (Self::Qwen3Omni, Actor::Decoder) => host.streaming(qwen3_omni::load_decoder(spec)?),
             (Self::Piper, Actor::Talker) => host.streaming(piper::Talker::load(spec)?),
             (Self::Piper, Actor::Decoder) => host.streaming(piper::Decoder::load(spec)?),
             (Self::Whisper, Actor::Encoder) => host.autoregressive(whisper::Whisper::load(spec)?),

@@ -2,8 +2,10 @@
 
 mod breaks;
 pub mod chat;
+mod codec_decoder;
 mod family;
 mod files;
+mod floor;
 #[cfg(test)]
 #[path = "../../../fuzz/src/fuzzing.rs"]
 mod fuzzing;
@@ -22,4 +24,7 @@ pub mod wire;
 
 pub use family::{Actor, Family, Footprint, Options, Spec};
 pub use files::Fetch;
-pub use model::{Autoregressive, Course, Denoise, Diffusion, Host, Model, Output, Sequence, Streaming, VideoDecoder};
+pub use floor::{Ceilings, Floor};
+pub use model::{
+    Autoregressive, Course, Denoise, Diffusion, Host, Model, Output, Sequence, Streaming, VideoDecoder, Visits,
+};

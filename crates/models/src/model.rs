@@ -44,6 +44,13 @@ pub trait Sequence: Work {
     }
 }
 
+/// The experts that a step read in a layer, on average. They decide its time.
+pub struct Visits {
+    pub distinct: f64,
+    /// What uniform routing would give.
+    pub uniform: f64,
+}
+
 /// Runs on the engine, which decides the rows of each step and where they lie in the cache.
 pub trait Autoregressive: Model<State: Sequence> {
     /// What the model draws from a sequence's last row.
@@ -54,6 +61,11 @@ pub trait Autoregressive: Model<State: Sequence> {
     /// How many sequences gain from sharing a step. The less urgent wait.
     fn batch_limit(&self) -> usize {
         usize::MAX
+    }
+
+    /// Of the last step, if the model is a mixture of experts and has counted.
+    fn experts_visited(&self) -> Option<Visits> {
+        None
     }
 
     /// Embeds the spans' rows, runs them, and draws for each span that completes its sequence.

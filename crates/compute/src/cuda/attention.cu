@@ -9,12 +9,13 @@ __device__ long long slot_of(const int *index, int position, int kv_head) {
 extern "C" __global__ void prepare_heads(const T *qkv, const T *query_norm, const T *key_norm, double epsilon,
                                          const float *cos, const float *sin, const int *index, T *keys, T *values,
                                          T *queries) {
+  int row = blockIdx.x, head = blockIdx.y * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
+  long long slot = head < HEADS ? 0 : slot_of(index, index[row], head - HEADS);
   await_inputs();
-  int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
-  const T *from = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM, *norm = head < HEADS ? query_norm : key_norm;
-  T *to = queries + (row * HEADS + head) * DIM;
+  if (head >= HEADS + KV_HEADS) return;
+  const T *from = qkv + (row * (HEADS + 2LL * KV_HEADS) + head) * DIM, *norm = head < HEADS ? query_norm : key_norm;
+  T *to = queries + (row * HEADS + head) * 1LL * DIM;
   if (head >= HEADS) {
-    long long slot = slot_of(index, index[row], head - HEADS);
     to = keys + slot;
     for (int d = lane; d < DIM; d += 32) values[slot + d] = from[KV_HEADS * DIM + d];
   }

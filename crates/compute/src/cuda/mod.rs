@@ -1,9 +1,15 @@
 //! Streams, events, graphs and run-time compiled kernels, on libtorch's own CUDA context.
 
-pub mod fused;
 mod kernels;
+mod operands;
+mod pointwise;
+mod product;
 mod program;
+mod route;
 mod shim;
 
-pub use kernels::{attend, sample};
+pub use kernels::{attend, attend_nearby, has_tiled_attention, sample};
+pub use pointwise::{rms_norm, rotate, snake, swiglu, unfold};
+pub use product::product;
+pub use route::experts;
 pub use shim::{Event, Graph, claim_stream, copy_without_waiting, device_count, prioritize, release_cached_memory};

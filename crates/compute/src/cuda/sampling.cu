@@ -7,13 +7,28 @@ struct Settings {
 
 // Zeroes all but the fewest largest shares whose count, or sum, reaches `enough`. Ties stay.
 __device__ void keep_largest(float *shares, int size, float enough, bool counting) {
-  // Positive floats order as their bits do, so the threshold is found a bit at a time, with no sort.
-  unsigned threshold = 0;
-  for (int bit = 29; bit >= 0; bit--) {
-    float trial = __uint_as_float(threshold | 1 << bit), reached = 0;
-    EACH(token) reached += shares[token] < trial ? 0 : counting ? 1 : shares[token];
-    reached = block_reduce(reached, add);
-    if (reached >= enough && reached > 0) threshold |= 1 << bit;
+  __shared__ uint4 warps[2][32];
+  // Positive floats order as their bits do, so the threshold is found by halving, with no sort. Each bound moves on to
+  // the nearest share, which ends the search in about ten rounds.
+  unsigned threshold = 0, highest = __float_as_uint(1);
+  __syncthreads();
+  for (int round = 0; threshold < highest; round++) {
+    unsigned trial = (threshold + highest + 1) / 2, above = highest, below = threshold;
+    float reached = 0;
+    EACH(token) {
+      unsigned bits = __float_as_uint(shares[token]);
+      if (bits < trial) below = max(below, bits);
+      else above = min(above, bits), reached += counting ? 1 : shares[token];
+    }
+    auto reduce = [&] { reached = warp_reduce(reached, add), above = __reduce_min_sync(~0u, above), below = __reduce_max_sync(~0u, below); };
+    reduce();
+    warps[round % 2][threadIdx.x / 32] = {__float_as_uint(reached), above, below};
+    __syncthreads();
+    uint4 other = warps[round % 2][threadIdx.x % 32];
+    reached = __uint_as_float(other.x), above = other.y, below = other.z;
+    reduce();
+    if (reached >= enough && reached > 0) threshold = above;
+    else highest = below;
   }
   EACH(token) if (shares[token] < __uint_as_float(threshold)) shares[token] = 0;
 }
@@ -55,11 +70,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     int run = (size + 1023) / 1024, start = threadIdx.x * run, end = min(start + run, int(size)), lane = threadIdx.x % 32;
     float own = 0;
     for (int token = start; token < end; token++) own += logits[token];
-    float through = own;
-    for (int step = 1; step < 32; step *= 2) {
-      float earlier = __shfl_up_sync(~0u, through, step);
-      if (lane >= step) through += earlier;
-    }
+    float through = warp_scan(own);
     if (lane == 31) warps[threadIdx.x / 32] = through;
     float before = __shfl_up_sync(~0u, through, 1);
     __syncthreads();

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use compute::{Checkpoint, Draws, Graphs, KvCache, Layout, Placement, Sampler, Span};
+use compute::{Checkpoint, Draws, KvCache, Layout, Placement, Sampler, Span, Steps};
 use plane::{Intake, Profile};
 
 use crate::chat::{ChatFormat, Dialogue, TOOL_TEMPLATE};
@@ -38,7 +38,7 @@ pub struct Llama {
     network: Network,
     format: Arc<ChatFormat>,
     cache: KvCache,
-    graphs: Graphs,
+    steps: Steps,
 }
 
 impl Llama {
@@ -52,7 +52,7 @@ impl Llama {
         // Some checkpoints also store a tied head, or the rotary frequencies.
         checkpoint.check_all_used(|name| name != "lm_head.weight" && !name.ends_with("inv_freq"))?;
         let cache = network.transformer.new_cache(spec.cache_tokens, spec.placement)?;
-        Ok(Self { network, format: Arc::new(format), cache, graphs: Graphs::new(spec.placement.device) })
+        Ok(Self { network, format: Arc::new(format), cache, steps: Steps::new(spec.placement.device) })
     }
 
     fn draw<'a>(
@@ -63,10 +63,9 @@ impl Llama {
     ) -> Result<Vec<i64>> {
         let layout = Layout::new(spans, &self.cache);
         let (tokens, draws) = (layout.pad_rows(tokens), Draws::new(samplers, layout.outputs()));
-        let drawn = self.graphs.run((tokens, (layout, draws)), |(tokens, (layout, draws))| {
-            vec![draws.sample(&self.network.forward(tokens, layout, &self.cache))]
-        })?;
-        Ok(Vec::try_from(&drawn[0])?)
+        let forward = |layout: &_, tokens: &_| self.network.forward(tokens, layout, &self.cache);
+        self.steps
+            .run((layout, tokens), forward, draws, |hidden, draws| draws.sample(&self.network.head.forward(hidden)))
     }
 }
 
@@ -83,10 +82,7 @@ impl Model for Llama {
     }
 
     fn warm_up(&mut self) -> Result<()> {
-        for rows in self.cache.warm_up_sizes() {
-            self.draw(vec![0; rows], vec![Span::first(rows)], [])?;
-        }
-        Ok(())
+        self.cache.warm_up_steps().into_iter().try_for_each(|spans| self.draw(Vec::new(), spans, []).map(drop))
     }
 }
 

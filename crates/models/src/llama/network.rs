@@ -12,7 +12,7 @@ pub struct Network {
     embeddings: Tensor,
     rotary: Rotary,
     pub transformer: Transformer,
-    head: Linear,
+    pub head: Linear,
     placement: Placement,
 }
 
@@ -39,10 +39,10 @@ impl Network {
         })
     }
 
-    /// The logits of the layout's outputs.
+    /// The normed hidden states of the layout's outputs.
     pub fn forward(&self, tokens: &Tensor, layout: &Layout, cache: &KvCache) -> Tensor {
         let embedded = self.placement.activation(&self.embeddings.index_select(0, tokens));
-        self.head.forward(&self.transformer.forward(embedded, &self.rotary.at(&layout.positions()), layout, cache))
+        self.transformer.forward(embedded, &self.rotary.at(&layout.positions()), layout, cache)
     }
 }
 

@@ -2,70 +2,59 @@
 
 use anyhow::Result;
 use compute::{
-    Experts, FeedForward, GatedMlp, Inputs, KvCache, Layout, Linear, RmsNorm, Rotary, Rotation, Routing, Span,
-    Transformer, Weights,
+    Experts, GatedMlp, Inputs, KvCache, Layer, Layout, RmsNorm, Rotary, Rotation, Routing, Span, Steps, Transformer,
+    Weights,
 };
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
 use super::config::Stack;
+use crate::Visits;
+use crate::floor::visited_share;
 use crate::llama::LayerShape;
 
 /// Time, height and width. A video's times are not whole.
 pub type Position = [f32; 3];
 
-pub struct Mixture {
-    routed: Experts,
-    /// An expert that takes every row, and its gate.
-    shared: Option<(GatedMlp, Linear)>,
-}
-
-impl FeedForward for Mixture {
-    fn add_to(&self, residual: &Tensor, norm: &RmsNorm) -> Tensor {
-        let x = &norm.forward(residual);
-        let sum = self.routed.forward_plus(x, residual);
-        match &self.shared {
-            Some((expert, gate)) => sum.addcmul(&expert.forward(x), &gate.forward(x).sigmoid()),
-            None => sum,
-        }
-    }
-}
-
 impl Stack {
-    pub fn load<M>(
-        &self,
-        weights: &Weights,
-        head_norms: bool,
-        mlp: impl Fn(&Weights) -> Result<M>,
-    ) -> Result<Transformer<M>> {
-        let (width, epsilon, biases) =
-            (self.hidden_size, self.rms_norm_eps, (self.attention_bias, self.attention_bias));
-        let shape = LayerShape { width, heads: self.heads(), epsilon, biases, head_norms };
-        let layers = (0..self.num_hidden_layers).map(|index| weights.at("layers").at(index));
+    /// `layer` loads each layer from its own weights.
+    pub fn load<M>(&self, weights: &Weights, layer: impl Fn(&Weights) -> Result<Layer<M>>) -> Result<Transformer<M>> {
+        let layers = (0..self.num_hidden_layers).map(|index| layer(&weights.at("layers").at(index)));
         Ok(Transformer {
-            layers: layers.map(|layer| shape.load(&layer, mlp(&layer)?)).collect::<Result<_>>()?,
-            norm: RmsNorm::load(&weights.at("norm"), width, epsilon)?,
+            layers: layers.collect::<Result<_>>()?,
+            norm: RmsNorm::load(&weights.at("norm"), self.hidden_size, self.rms_norm_eps)?,
         })
+    }
+
+    pub fn shape(&self, head_norms: bool) -> LayerShape {
+        let biases = (self.attention_bias, self.attention_bias);
+        LayerShape { width: self.hidden_size, heads: self.heads(), epsilon: self.rms_norm_eps, biases, head_norms }
     }
 
     pub fn dense_mlp(&self, layer: &Weights) -> Result<GatedMlp> {
         GatedMlp::load(&layer.at("mlp"), self.hidden_size, self.intermediate_size, false)
     }
 
-    fn mixture(&self, layer: &Weights) -> Result<Mixture> {
-        let (mlp, width) = (layer.at("mlp"), self.hidden_size);
+    fn experts(&self, layer: &Weights) -> Result<Experts> {
         let routing = Routing {
             experts: self.num_experts.into(),
             per_row: self.num_experts_per_tok.into(),
             normalized: self.norm_topk_prob,
         };
-        let shared = match self.shared_expert_intermediate_size {
-            0 => None,
-            inner => Some((
-                GatedMlp::load(&mlp.at("shared_expert"), width, inner.into(), false)?,
-                Linear::load(&mlp, &[("shared_expert_gate", 1)], width, false)?,
-            )),
-        };
-        Ok(Mixture { routed: Experts::load(&mlp, routing, width, self.moe_intermediate_size.into())?, shared })
+        let (inner, shared_inner) = (self.moe_intermediate_size.into(), self.shared_expert_intermediate_size.into());
+        Experts::load(&layer.at("mlp"), routing, self.hidden_size, inner, shared_inner)
+    }
+
+    /// Of a layer's experts, for one row.
+    pub fn expert_share(&self) -> f64 {
+        f64::from(self.num_experts_per_tok) / f64::from(self.num_experts)
+    }
+
+    pub fn visits(&self, steps: &Steps) -> Option<Visits> {
+        let [rows, visited] = steps.tally;
+        (visited > 0).then(|| Visits {
+            distinct: f64::from(visited) / self.num_hidden_layers as f64,
+            uniform: f64::from(self.num_experts) * visited_share(self.expert_share(), rows.into()),
+        })
     }
 
     pub fn rotary(&self, weights: &Weights) -> Rotary {
@@ -74,7 +63,7 @@ impl Stack {
 }
 
 pub struct Backbone {
-    pub transformer: Transformer<Mixture>,
+    pub transformer: Transformer<Experts>,
     rotary: Rotary,
     /// The part of a position that each frequency follows.
     axes: Tensor,
@@ -86,15 +75,21 @@ impl Backbone {
         let axis = |index: i64| if index < 3 * sections[index as usize % 3] { index % 3 } else { 0 };
         let axes: Vec<_> = (0..stack.heads().dim / 2).map(axis).collect();
         Ok(Self {
-            transformer: stack.load(weights, true, |layer| stack.mixture(layer))?,
+            transformer: stack.load(weights, |layer| stack.shape(true).load(layer, stack.experts(layer)?))?,
             rotary: stack.rotary(weights),
             axes: Tensor::from_slice(&axes).to(weights.placement().device),
         })
     }
 
-    pub fn forward(&self, x: Tensor, step: &Step, cache: &KvCache, after: impl Fn(usize, Tensor) -> Tensor) -> Tensor {
+    pub fn forward(
+        &self,
+        x: Tensor,
+        (layout, step): (&Layout, &Step),
+        cache: &KvCache,
+        after: impl Fn(usize, Tensor) -> Tensor,
+    ) -> Tensor {
         let rotation = Rotation::new(&(step.positions.index_select(1, &self.axes) * &self.rotary.frequencies));
-        self.transformer.forward_with(x, &rotation, &step.layout, cache, after)
+        self.transformer.forward_with(x, &rotation, layout, cache, after)
     }
 }
 
@@ -122,8 +117,8 @@ pub struct Inserted {
     pub values: Tensor,
 }
 
+/// The inputs of a layout's rows.
 pub struct Step {
-    pub layout: Layout,
     /// i64, `[rows, ids of a row]`
     pub ids: Tensor,
     /// f32, `[rows, 3]`
@@ -132,7 +127,7 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn new(sequences: &[&impl Rows], spans: Vec<Span>, cache: &KvCache) -> Self {
+    pub fn new(sequences: &[&impl Rows], spans: Vec<Span>, cache: &KvCache) -> (Layout, Self) {
         let (mut ids, mut positions) = (Vec::new(), Vec::new());
         let (mut rows, mut slots, mut values) = (Vec::new(), Vec::new(), Vec::new());
         for (sequence, span) in sequences.iter().zip(&spans) {
@@ -158,43 +153,32 @@ impl Step {
             slots: Tensor::from_slice(&slots),
             values: Tensor::cat(&values, 0),
         });
-        Self {
-            layout,
+        let step = Self {
             ids: Tensor::from_slice(&ids).view([-1, per_row as i64]),
             positions: Tensor::from_slice(positions.as_flattened()).view([-1, 3]),
             media,
-        }
+        };
+        (layout, step)
     }
 
     /// Rows whose values do not matter, for warming up.
-    pub fn blank(rows: usize, ids_per_row: usize, cache: &KvCache) -> Self {
-        struct Blank(usize);
-        impl Rows for Blank {
-            fn ids(&self, _: usize, ids: &mut Vec<i64>) {
-                ids.resize(ids.len() + self.0, 0);
-            }
-
-            fn position(&self, row: usize) -> Position {
-                [row as f32; 3]
-            }
-
-            fn media(&self) -> Option<&MediaRows> {
-                None
-            }
-        }
-        Self::new(&[&Blank(ids_per_row)], vec![Span::first(rows)], cache)
+    pub fn blank(spans: Vec<Span>, ids_per_row: usize, cache: &KvCache) -> (Layout, Self) {
+        let layout = Layout::new(spans, cache);
+        let zeros = |width: usize, kind| Tensor::zeros([layout.rows() as i64, width as i64], (kind, Device::Cpu));
+        let step = Self { ids: zeros(ids_per_row, Kind::Int64), positions: zeros(3, Kind::Float), media: None };
+        (layout, step)
     }
 }
 
 impl Inputs for Step {
     fn tensors(&mut self) -> Vec<&mut Tensor> {
         let media = self.media.iter_mut().flat_map(|Inserted { rows, slots, values }| [rows, slots, values]);
-        self.layout.tensors().into_iter().chain([&mut self.ids, &mut self.positions]).chain(media).collect()
+        [&mut self.ids, &mut self.positions].into_iter().chain(media).collect()
     }
 
     /// Media rows come in any number, and each number would need a graph.
     fn replayable(&self) -> bool {
-        self.layout.replayable() && self.media.is_none()
+        self.media.is_none()
     }
 }
 

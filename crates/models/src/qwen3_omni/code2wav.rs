@@ -1,14 +1,15 @@
 //! code2wav: a transformer and a stack of causal convolutions that turn codes into samples.
 //!
-//! Each of the last transposed convolutions drops its first stride of output. Here those rows stay, as zeros, so that
-//! a stream's first chunk has the shape of any other; the caller drops [`Code2Wav::lead_in`] samples instead.
+//! Each of the last transposed convolutions drops its first stride of output. Here those rows stay, and are read as
+//! zeros, so that a stream's first chunk has the shape of any other; the caller drops [`Code2Wav::lead_in`] samples instead.
 
 use anyhow::Result;
-use compute::{Conv, GatedMlp, Heads, History, LayerNorm, Placement, Rotary, Snake, Transformer, Weights};
+use compute::{Conv, Fused, History, LayerNorm, Placement, Rotary, Snake, Transformer, Weights};
 use tch::{Kind, Tensor};
 
 use super::config::Config;
 use super::tower::{Mlp, gelu};
+use crate::codec_decoder::Codec;
 
 const TAPS: i64 = 7;
 const DILATIONS: [i64; 3] = [1, 3, 9];
@@ -17,8 +18,7 @@ pub struct Code2Wav {
     embeddings: Tensor,
     /// The row of each group's first code.
     starts: Tensor,
-    /// Each MLP has the scales of its layer's two halves.
-    transformer: Transformer<(GatedMlp, [Tensor; 2])>,
+    transformer: Transformer,
     rotary: Rotary,
     window: i64,
     upsamplers: Vec<Upsampler>,
@@ -60,13 +60,6 @@ fn transposed(weights: &Weights, shape: [i64; 3], stride: i64) -> Result<Conv> {
     Ok(Conv::transposed(&weight, bias, stride))
 }
 
-fn causal(conv: &Conv, x: &Tensor, history: &mut History, plus: Option<&Tensor>) -> Tensor {
-    match conv.reach() {
-        0 => conv.forward_batch(x, plus),
-        reach => conv.forward_batch(&history.extend(x, reach), plus),
-    }
-}
-
 impl Upsampler {
     fn load(weights: &Weights, width: i64, stride: i64) -> Result<Self> {
         let block = weights.at(1);
@@ -82,7 +75,7 @@ impl Upsampler {
     fn forward(&self, x: &Tensor, history: &mut History) -> Tensor {
         let ((batch, _, width), (taps, bias)) =
             (x.size3().expect("a stream is [batch, rows, channels]"), &self.depthwise);
-        let x = self.spread.forward_batch(x, None).reshape([batch, -1, width]);
+        let x = self.spread.forward_batch(x).reshape([batch, -1, width]);
         let windows = history.extend(&x, TAPS - 1).unfold(1, TAPS, 1);
         let mixed = (windows * taps.squeeze_dim(1)).sum_dim_intlist(-1, false, None::<Kind>) + bias;
         x.addcmul(&self.mlp.forward(&self.norm.forward(&mixed)).view_as(&x), &self.scale)
@@ -107,12 +100,13 @@ impl Block {
         })
     }
 
-    /// `real` is `[batch, output rows, 1]`: zero for the rows before a stream's start, and one for the rest.
-    fn forward(&self, x: &Tensor, real: &Tensor, history: &mut History) -> Tensor {
-        let spread = causal(&self.spread, &self.snake.forward(x), history, None);
-        self.units.iter().fold(spread.reshape([real.size()[0], real.size()[1], -1]) * real, |x, [wide, narrow]| {
-            let hidden = causal(&wide.1, &wide.0.forward(&x), history, None);
-            x.addcmul(&causal(&narrow.1, &narrow.0.forward(&hidden), history, None), real)
+    /// `starts` are where each stream starts, in the rows of `x` and in those of the output.
+    fn forward(&self, x: &Tensor, starts: [Option<&Tensor>; 2], history: &mut History) -> Tensor {
+        let (batch, rows, _) = x.size3().expect("a stream is [batch, rows, channels]");
+        let spread = history.convolve(&self.spread, x, Some(&self.snake), starts[0]);
+        self.units.iter().fold(spread.reshape([batch, rows * self.stride, -1]), |x, [wide, narrow]| {
+            let hidden = narrow.0.forward(&history.convolve(&wide.1, &x, Some(&wide.0), starts[1])).flatten(0, 1);
+            narrow.1.forward(&hidden, Fused { plus: &[&x.flatten(0, 1)], ..Fused::default() }).view_as(&x)
         })
     }
 }
@@ -122,9 +116,12 @@ impl Code2Wav {
         let (config, weights, placement) = (&config.code2wav_config, root.at("code2wav"), root.placement());
         let (stack, decoder, depth) = (&config.stack, weights.at("decoder"), config.upsample_rates.len());
         let (width, narrowest) = (stack.hidden_size, config.decoder_dim >> depth);
-        let scaled_mlp = |layer: &Weights| {
-            let scale = |name| layer.at(name).get("scale", &[width]);
-            Ok((stack.dense_mlp(layer)?, [scale("self_attn_layer_scale")?, scale("mlp_layer_scale")?]))
+        let scaled_layer = |layer: &Weights| {
+            let scale = |name| layer.at(name).get_as("scale", &[width], Kind::Float);
+            let scales =
+                [("self_attn.o_proj", scale("self_attn_layer_scale")?), ("mlp.down_proj", scale("mlp_layer_scale")?)];
+            let layer = layer.scaling(scales);
+            stack.shape(false).load(&layer, stack.dense_mlp(&layer)?)
         };
         let upsampler = |(index, &stride)| Upsampler::load(&weights.at("upsample").at(index), width, stride);
         let block =
@@ -132,7 +129,7 @@ impl Code2Wav {
         Ok(Self {
             embeddings: weights.matrix("code_embedding.weight", &[config.num_quantizers * stack.vocab_size, width])?,
             starts: Tensor::arange(config.num_quantizers, (Kind::Int64, placement.device)) * stack.vocab_size,
-            transformer: stack.load(&weights.at("pre_transformer"), false, scaled_mlp)?,
+            transformer: stack.load(&weights.at("pre_transformer"), scaled_layer)?,
             rotary: stack.rotary(root),
             window: i64::from(stack.sliding_window.unwrap_or(1)) - 1,
             upsamplers: config.upsampling_ratios.iter().enumerate().map(upsampler).collect::<Result<_>>()?,
@@ -148,20 +145,6 @@ impl Code2Wav {
         self.blocks.iter().fold(0, |rows, block| (rows + 1) * block.stride)
     }
 
-    /// Takes `[batch, frames, groups]` codes to f32 `[batch, samples]`. `before` counts each stream's earlier frames.
-    pub fn forward(&self, codes: &Tensor, before: &Tensor, history: &mut History) -> Tensor {
-        let x = self.upsamplers.iter().fold(self.attend(codes, before, history), |x, layer| layer.forward(&x, history));
-        let (mut x, mut lead_in) = (causal(&self.first, &x, history, None), 0);
-        for block in &self.blocks {
-            lead_in = (lead_in + 1) * block.stride;
-            let rows = x.size()[1] * block.stride;
-            let places =
-                before.view([-1, 1]) * (rows / codes.size()[1]) + Tensor::arange(rows, (Kind::Int64, x.device()));
-            x = block.forward(&x, &places.ge(lead_in).to_kind(x.kind()).unsqueeze(2), history);
-        }
-        causal(&self.last.1, &self.last.0.forward(&x), history, None).squeeze_dim(2).to_kind(Kind::Float).clamp(-1, 1)
-    }
-
     fn attend(&self, codes: &Tensor, before: &Tensor, history: &mut History) -> Tensor {
         let (batch, frames, _) = codes.size3().expect("codes are [batch, frames, groups]");
         let embedded = Tensor::embedding(&self.embeddings, &(codes + &self.starts), -1, false, false);
@@ -169,19 +152,26 @@ impl Code2Wav {
         let rotation =
             self.rotary.at(&(before.view([-1, 1]) + Tensor::arange(frames, (Kind::Int64, x.device()))).view(-1));
         for layer in &self.transformer.layers {
-            let (Heads { query, kv, dim }, (mlp, scales)) = (layer.attention.heads, &layer.mlp);
-            let qkv = layer.attention.qkv.forward_normed(&x, &layer.attention_norm).view([batch * frames, -1, dim]);
-            let turned = rotation.apply(&qkv.narrow(1, 0, query + kv));
-            let heads = [turned.narrow(1, 0, query), turned.narrow(1, query, kv), qkv.narrow(1, query + kv, kv)];
-            let mixed = history.attend(
-                heads.map(|heads| heads.unflatten(0, [batch, frames])).each_ref(),
-                self.window,
-                before,
-                None,
-            );
-            x = x.addcmul(&layer.attention.out.forward(&mixed.reshape([batch * frames, -1])), &scales[0]);
-            x = x.addcmul(&mlp.forward(&layer.mlp_norm.forward(&x)), &scales[1]);
+            let [queries, keys, values] = layer.project(&x).map(|x| x.unflatten(1, [-1, layer.attention.heads.dim]));
+            let heads =
+                [rotation.apply(&queries), rotation.apply(&keys), values].map(|x| x.unflatten(0, [batch, frames]));
+            x = layer.finish(&history.attend(heads.each_ref(), self.window, before, None), &x);
         }
         self.transformer.norm.forward(&x).view([batch, frames, -1])
+    }
+}
+
+impl Codec for Code2Wav {
+    fn forward(&self, codes: &Tensor, before: &Tensor, history: &mut History) -> Tensor {
+        let x = self.upsamplers.iter().fold(self.attend(codes, before, history), |x, layer| layer.forward(&x, history));
+        let (mut x, mut lead_in, mut starts) = (history.convolve(&self.first, &x, None, None), 0, None);
+        for block in &self.blocks {
+            lead_in = (lead_in + 1) * block.stride;
+            let later = before * (-x.size()[1] * block.stride / codes.size()[1]) + lead_in;
+            x = block.forward(&x, [starts.as_ref(), Some(&later)], history);
+            starts = Some(later);
+        }
+        let samples = history.convolve(&self.last.1, &x, Some(&self.last.0), starts.as_ref());
+        samples.squeeze_dim(2).to_kind(Kind::Float).clamp(-1, 1)
     }
 }

@@ -8,7 +8,6 @@ mod backbone;
 mod briefing;
 mod code2wav;
 mod config;
-mod decoder;
 mod encoder;
 mod predictor;
 mod prompt;
@@ -24,13 +23,14 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use compute::{Checkpoint, Placement, Weights};
-pub use decoder::Decoder;
 pub use encoder::Encoder;
 pub use talker::Talker;
 pub use thinker::Thinker;
 
+use crate::codec_decoder::{CodecDecoder, Format};
 use crate::files::gather_weights;
-use crate::{Actor, Fetch, Footprint, Spec};
+use crate::floor::Pass;
+use crate::{Actor, Fetch, Floor, Footprint, Spec};
 use config::Config;
 
 pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) -> Result<()> {
@@ -61,6 +61,19 @@ fn load_network<N>(spec: &Spec, actor: Actor, load: fn(&Config, &Weights) -> Res
     let network = load(&config, &checkpoint.root())?;
     checkpoint.check_all_used(|name| owner(name) == actor)?;
     Ok((config, network))
+}
+
+pub(crate) fn load_decoder(spec: &Spec) -> Result<CodecDecoder<code2wav::Code2Wav>> {
+    let (Config { code2wav_config: config, .. }, codec) = load_network(spec, Actor::Decoder, code2wav::Code2Wav::load)?;
+    let format = Format {
+        codebooks: vec![config.stack.vocab_size; config.num_quantizers as usize],
+        samples_per_frame: config.samples_per_frame() as u64,
+        rate: config::Code2WavConfig::SAMPLE_RATE,
+        lead_in: codec.lead_in(),
+        // The peers' clients must fill in these fields for every stage.
+        idle_options: &["temperature", "top_k", "top_p", "repetition_penalty", "max_tokens"],
+    };
+    Ok(CodecDecoder::new(codec, format, spec.placement.device))
 }
 
 /// The name and shape of each tensor that a stage loads.
@@ -94,6 +107,25 @@ pub(crate) fn footprint(actor: Actor, folder: &Path, placement: Placement) -> Re
         workspace: workspace_mib << 20,
         per_cache_token: per_token as u64 * width,
         most_cache_tokens: 1 << 20,
+    })
+}
+
+pub(crate) fn floor(folder: &Path) -> Result<Floor> {
+    let config = Config::read(folder)?;
+    let (thinker, talker) = (tensors(&config, Actor::Thinker)?, tensors(&config, Actor::Talker)?);
+    let pass = |stack: &config::Stack, dense| Pass {
+        share: stack.expert_share(),
+        cache: stack.cache_values() as f64,
+        ..dense
+    };
+    let predictor = Pass::of(&talker, &["talker.code_predictor.model.layers", "talker.code_predictor.lm_head.0."]);
+    Ok(Floor {
+        thinker: Some(pass(
+            &config.thinker_config.text_config,
+            Pass::of(&thinker, &["thinker.model.layers", "thinker.lm_head"]),
+        )),
+        talker: pass(&config.talker_config.text_config, Pass::of(&talker, &["talker.model.layers"])),
+        finisher: (predictor, 1.0, (config.talker_config.num_code_groups - 1) as f64),
     })
 }
 

@@ -39,7 +39,8 @@ impl Predictor {
         Ok(Self {
             table: Tensor::f_cat(&tables, 0)?.f_constant_pad_nd([0, 0, 1, 0])?,
             starts: Tensor::from_slice(&starts).to(placement.device),
-            transformer: stack.load(&own.at("model"), true, |layer| stack.dense_mlp(layer))?,
+            transformer: stack
+                .load(&own.at("model"), |layer| stack.shape(true).load(layer, stack.dense_mlp(layer)?))?,
             rotary: stack.rotary(weights),
             heads,
             placement,

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use anyhow::Result;
-use compute::{Draws, Graphs, KvCache, Linear, Placement, Span, Strategy, Weights};
+use compute::{Draws, KvCache, Layout, Linear, Placement, Span, Steps, Strategy, Weights};
 use plane::{Codes, Intake, Profile};
 use tch::Tensor;
 
@@ -14,7 +14,7 @@ use super::config::{Code2WavConfig, Config};
 use super::predictor::{Predictor, Scratch};
 use super::script::{Policy, Script};
 use super::tower::Mlp;
-use crate::{Actor, Autoregressive, Model, Options, Output, Spec};
+use crate::{Actor, Autoregressive, Model, Options, Output, Spec, Visits};
 
 /// Five seconds, at the published rate.
 const WINDOW_FRAMES: u64 = 64;
@@ -58,7 +58,7 @@ impl Network {
     }
 
     /// The normed hidden states of the step's outputs.
-    pub fn forward(&self, step: &Step, cache: &KvCache) -> Tensor {
+    pub fn forward(&self, layout: &Layout, step: &Step, cache: &KvCache) -> Tensor {
         let text = self.placement.activation(&self.embeddings.index_select(0, &step.ids.select(1, 0)));
         let mut x = self.text_projection.forward(&text) + self.predictor.feedback(&step.ids.slice(1, 1, None, 1));
         if let Some(media) = &step.media {
@@ -68,7 +68,7 @@ impl Network {
                 &self.hidden_projection.forward(&self.placement.activation(&media.values)),
             );
         }
-        self.backbone.forward(x, step, cache, |_, x| x)
+        self.backbone.forward(x, (layout, step), cache, |_, x| x)
     }
 }
 
@@ -77,7 +77,7 @@ pub struct Talker {
     pub(super) network: Network,
     pub(super) cache: KvCache,
     scratches: HashMap<usize, Scratch>,
-    graphs: Graphs,
+    steps: Steps,
 }
 
 impl Talker {
@@ -85,19 +85,15 @@ impl Talker {
         let policy = Policy::new(Config::read(&spec.path)?, spec.cache_tokens, options)?.into();
         let (_, network) = super::load_network(spec, Actor::Talker, Network::load)?;
         let cache = network.backbone.transformer.new_cache(spec.cache_tokens, spec.placement)?;
-        Ok(Self { policy, network, cache, scratches: HashMap::new(), graphs: Graphs::new(spec.placement.device) })
+        Ok(Self { policy, network, cache, scratches: HashMap::new(), steps: Steps::new(spec.placement.device) })
     }
 
     /// The codes of a frame for each of `scripts`, which are those that the step completes.
-    fn frames(&mut self, step: Step, scripts: &[&Script]) -> Result<Vec<Vec<i64>>> {
-        let (network, groups, outputs) = (&self.network, self.policy.groups(), step.layout.outputs());
-        if outputs == 0 {
-            return self.graphs.run(step, |step| vec![network.forward(step, &self.cache)]).map(|_| Vec::new());
-        }
-        let batch = outputs.next_power_of_two();
+    fn frames(&mut self, step: (Layout, Step), scripts: &[&Script]) -> Result<Vec<Vec<i64>>> {
+        let (network, groups, batch) = (&self.network, self.policy.groups(), step.0.outputs());
         let scratch = match self.scratches.entry(batch) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(network.predictor.scratch(batch)?),
+            Entry::Vacant(entry) => entry.insert(network.predictor.scratch(batch.max(1))?),
         };
         let rows = || (0..batch).map(|row| scripts.get(row));
         let masks: Vec<_> = rows().map(|script| i64::from(script.is_some_and(|script| script.ignore_eos))).collect();
@@ -107,14 +103,14 @@ impl Talker {
             Draws::new(scripts.iter().map(|script| &script.sampler), batch),
             Draws::fresh((1..groups).flat_map(draws)),
         );
+        let forward = |layout: &_, step: &_| network.forward(layout, step, &self.cache);
         let codes =
-            self.graphs.run(((step, Tensor::from_slice(&masks)), draws), |((step, masks), (first, rest))| {
-                let hidden = network.forward(step, &self.cache).constant_pad_nd([0, 0, 0, (batch - outputs) as i64]);
-                let first = first.sample(&(network.head.forward(&hidden) + network.masks.index_select(0, masks)));
+            self.steps.run(step, forward, (Tensor::from_slice(&masks), draws), |hidden, (masks, (first, rest))| {
+                let first = first.sample(&(network.head.forward(hidden) + network.masks.index_select(0, masks)));
                 let choose = |step, logits| rest.part(step, batch as i64).sample(&logits);
-                vec![network.predictor.complete(&hidden, first, scratch, choose)]
+                network.predictor.complete(hidden, first, scratch, choose)
             })?;
-        Ok(Vec::<i64>::try_from(codes[0].view(-1))?.chunks(groups).take(scripts.len()).map(Vec::from).collect())
+        Ok(codes.chunks(groups).take(scripts.len()).map(Vec::from).collect())
     }
 }
 
@@ -140,8 +136,8 @@ impl Model for Talker {
     }
 
     fn warm_up(&mut self) -> Result<()> {
-        let (sizes, ids) = (self.cache.warm_up_sizes(), 1 + self.policy.groups());
-        sizes.into_iter().try_for_each(|rows| self.frames(Step::blank(rows, ids, &self.cache), &[]).map(drop))
+        let (steps, ids) = (self.cache.warm_up_steps(), 1 + self.policy.groups());
+        steps.into_iter().try_for_each(|spans| self.frames(Step::blank(spans, ids, &self.cache), &[]).map(drop))
     }
 }
 
@@ -150,6 +146,10 @@ impl Autoregressive for Talker {
 
     fn cache_blocks(&self) -> usize {
         self.cache.blocks()
+    }
+
+    fn experts_visited(&self) -> Option<Visits> {
+        self.policy.config.talker_config.text_config.visits(&self.steps)
     }
 
     fn run(&mut self, states: &[&Script], spans: Vec<Span>) -> Result<Vec<Vec<i64>>> {

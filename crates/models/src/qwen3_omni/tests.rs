@@ -6,6 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::backbone::Step;
 use super::*;
+use crate::codec_decoder::Codec;
 use crate::files::reference;
 use crate::wire::Outgoing;
 use crate::{Autoregressive, Model, Options, Output, Sequence, Streaming};
@@ -98,8 +99,9 @@ fn a_video_gives_the_references_tensors() {
         let text = Part::Text(request["messages"][0]["content"][1]["text"].as_str().unwrap().into());
         let mut thinking = thinker.intake()(chat(vec![Part::Media(media), text])).unwrap();
         encoded.into_iter().for_each(|output| thinking.feed(carried(output)).unwrap());
-        let prompt = Step::new(&[&thinking], whole(&thinking), &thinker.memory.cache);
-        assert_close(&thinker.network.forward(&prompt, &thinker.memory).get(0), &expected["thinker_logits"]);
+        let (layout, prompt) = Step::new(&[&thinking], whole(&thinking), &thinker.memory.cache);
+        let hidden = thinker.network.forward(&layout, &prompt, &thinker.memory);
+        assert_close(&thinker.network.head.forward(&hidden).get(0), &expected["thinker_logits"]);
 
         let sampling = Sampling { temperature: Some(0.0), ..Sampling::default() };
         let (mut script, mut codes) = (talker.intake()(Job { sampling, ..Job::default() }).unwrap(), Vec::new());
@@ -209,14 +211,15 @@ fn forced_errors(placement: Placement) -> Vec<(f64, f64)> {
     let sampling = Sampling { max_tokens: Some(tokens.len() as u32), ..Sampling::default() };
     let (mut thinking, mut script) =
         (thinker.intake()(Job { sampling, ..job }).unwrap(), talker.intake()(Job::default()).unwrap());
-    let on_device = |mut step: Step| {
+    let on_device = |mut step: (compute::Layout, Step)| {
         compute::Inputs::tensors(&mut step).into_iter().for_each(|tensor| *tensor = tensor.to(placement.device));
         step
     };
     let (mut logits, mut chunks) = ([Vec::new(), Vec::new(), Vec::new()], std::collections::VecDeque::new());
     for token in tokens {
-        let step = on_device(Step::new(&[&thinking], whole(&thinking), &thinker.memory.cache));
-        logits[0].push(thinker.network.forward(&step, &thinker.memory).get(0));
+        let (layout, step) = on_device(Step::new(&[&thinking], whole(&thinking), &thinker.memory.cache));
+        let hidden = thinker.network.forward(&layout, &step, &thinker.memory).narrow(0, 0, 1);
+        logits[0].push(thinker.network.head.forward(&hidden).get(0));
         chunks.extend(thinker.commit(&mut thinking, (token, None)).unwrap().into_iter().map(carried));
     }
     let (network, scratch) = (&talker.network, talker.network.predictor.scratch(1).unwrap());
@@ -224,9 +227,8 @@ fn forced_errors(placement: Placement) -> Vec<(f64, f64)> {
         while script.need() == Need::Input {
             script.feed(chunks.pop_front().unwrap()).unwrap();
         }
-        let hidden = network
-            .forward(&on_device(Step::new(&[&script], whole(&script), &talker.cache)), &talker.cache)
-            .narrow(0, 0, 1);
+        let (layout, step) = on_device(Step::new(&[&script], whole(&script), &talker.cache));
+        let hidden = network.forward(&layout, &step, &talker.cache).narrow(0, 0, 1);
         logits[1].push(network.head.forward(&hidden).get(0));
         let _ = network.predictor.complete(&hidden, codes.narrow(0, 0, 1), &scratch, |step, scores| {
             logits[2].push(scores.get(0));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use compute::{BLOCK, Draws, Graphs, KvCache, Linear, Placement, Sampler, Span, Weights};
+use compute::{BLOCK, Draws, KvCache, Layout, Linear, Placement, Sampler, Span, Steps, Weights};
 use plane::{Fault, Intake, Job, Need, Payload, Profile, Work};
 use tch::Tensor;
 
@@ -12,12 +12,12 @@ use super::briefing::{Briefing, CLOSING, signal};
 use super::config::Config;
 use super::prompt::{self, Positions, Row};
 use crate::chat::{ChatFormat, Conversation};
-use crate::{Actor, Autoregressive, Model, Output, Sequence, Spec, wire};
+use crate::{Actor, Autoregressive, Model, Output, Sequence, Spec, Visits, wire};
 
 pub struct Network {
     embeddings: Tensor,
     backbone: Backbone,
-    head: Linear,
+    pub head: Linear,
     talkers_layer: usize,
     placement: Placement,
 }
@@ -41,11 +41,11 @@ impl Network {
         })
     }
 
-    /// The logits of the step's outputs.
-    pub fn forward(&self, step: &Step, Memory { cache, hidden }: &Memory) -> Tensor {
+    /// The normed hidden states of the step's outputs.
+    pub fn forward(&self, layout: &Layout, step: &Step, Memory { cache, hidden }: &Memory) -> Tensor {
         let x = self.placement.activation(&self.embeddings.index_select(0, &step.ids.view(-1)));
         let Some(media) = &step.media else {
-            return self.head.forward(&self.backbone.forward(x, step, cache, |_, x| x));
+            return self.backbone.forward(x, (layout, step), cache, |_, x| x);
         };
         // A media row has its embedding, and then what is added to it after each of the first layers.
         let levels = self.placement.activation(&media.values).unbind(1);
@@ -55,7 +55,7 @@ impl Network {
             }
             levels.get(layer + 1).into_iter().fold(x, |x, level| x.index_add(0, &media.rows, level))
         };
-        self.head.forward(&self.backbone.forward(x.index_copy(0, &media.rows, &levels[0]), step, cache, after))
+        self.backbone.forward(x.index_copy(0, &media.rows, &levels[0]), (layout, step), cache, after)
     }
 }
 
@@ -64,7 +64,7 @@ pub struct Thinker {
     format: Arc<ChatFormat>,
     pub(super) network: Network,
     pub(super) memory: Memory,
-    graphs: Graphs,
+    steps: Steps,
 }
 
 pub struct Thinking {
@@ -90,16 +90,14 @@ impl Thinker {
         let (_, network) = super::load_network(spec, Actor::Thinker, Network::load)?;
         let cache = network.backbone.transformer.new_cache(spec.cache_tokens, spec.placement)?;
         let hidden = Tensor::f_empty([(cache.blocks() * BLOCK) as i64, text.hidden_size], spec.placement.options())?;
-        let (memory, graphs) = (Memory { cache, hidden }, Graphs::new(spec.placement.device));
-        Ok(Self { config: config.into(), format: format.into(), network, memory, graphs })
+        let (memory, steps) = (Memory { cache, hidden }, Steps::new(spec.placement.device));
+        Ok(Self { config: config.into(), format: format.into(), network, memory, steps })
     }
 
-    fn draw<'a>(&mut self, step: Step, samplers: impl IntoIterator<Item = &'a Sampler>) -> Result<Vec<i64>> {
-        let draws = Draws::new(samplers, step.layout.outputs());
-        let drawn = self
-            .graphs
-            .run((step, draws), |(step, draws)| vec![draws.sample(&self.network.forward(step, &self.memory))])?;
-        Ok(Vec::try_from(&drawn[0])?)
+    fn draw<'a>(&mut self, step: (Layout, Step), samplers: impl IntoIterator<Item = &'a Sampler>) -> Result<Vec<i64>> {
+        let (network, draws) = (&self.network, Draws::new(samplers, step.0.outputs()));
+        let forward = |layout: &_, step: &_| network.forward(layout, step, &self.memory);
+        self.steps.run(step, forward, draws, |hidden, draws| draws.sample(&network.head.forward(hidden)))
     }
 }
 
@@ -187,8 +185,8 @@ impl Model for Thinker {
     }
 
     fn warm_up(&mut self) -> Result<()> {
-        let sizes = self.memory.cache.warm_up_sizes();
-        sizes.into_iter().try_for_each(|rows| self.draw(Step::blank(rows, 1, &self.memory.cache), []).map(drop))
+        let mut steps = self.memory.cache.warm_up_steps().into_iter();
+        steps.try_for_each(|spans| self.draw(Step::blank(spans, 1, &self.memory.cache), []).map(drop))
     }
 }
 
@@ -198,6 +196,10 @@ impl Autoregressive for Thinker {
 
     fn cache_blocks(&self) -> usize {
         self.memory.cache.blocks()
+    }
+
+    fn experts_visited(&self) -> Option<Visits> {
+        self.config.thinker_config.text_config.visits(&self.steps)
     }
 
     fn run(&mut self, states: &[&Thinking], spans: Vec<Span>) -> Result<Vec<Self::Drawn>> {

@@ -67,32 +67,6 @@ impl Codec {
         })
     }
 
-    /// Takes i64 codes `[batch, frames, codebooks]` to f32 `[batch, samples]`.
-    /// `before` is i64 `[batch]`: the frames that each stream had before these.
-    pub fn forward(&self, codes: &Tensor, before: &Tensor, history: &mut History) -> Tensor {
-        let (batch, mut x, mut before) = (codes.size()[0], self.latents(codes), before.shallow_clone());
-        for (index, Stage { conv, stride, window, blocks }) in self.stages.iter().enumerate() {
-            let mut extended = history.extend(&x, conv.reach());
-            if index == 0 {
-                extended = pad_start(&extended, conv.reach(), &before, |place| place.clamp_min(0));
-            }
-            let upsampled = conv.forward_batch(&extended, None);
-            let mut rows = upsampled.reshape([batch * x.size()[1] * stride, -1]);
-            before = &before * *stride;
-            for Block { layer, query_norm, key_norm } in blocks {
-                let [queries, keys, values] = layer::project(layer, &rows);
-                let heads = [query_norm.forward(&queries), key_norm.forward(&keys), values]
-                    .map(|x| x.unflatten(1, [-1, layer.attention.heads.dim]).unflatten(0, [batch, -1]));
-                let mixed = history.attend(heads.each_ref(), *window, &before, Some(&self.slopes));
-                rows = layer::finish(layer, &mixed, &rows);
-            }
-            x = rows.unflatten(0, [batch, -1]);
-        }
-        let reach = self.output.reach();
-        let extended = pad_start(&history.extend(&x, reach), reach, &before, Tensor::abs);
-        self.output.forward_batch(&extended, None).flatten(1, 2).to_kind(Kind::Float)
-    }
-
     fn latents(&self, codes: &Tensor) -> Tensor {
         let semantic = Tensor::embedding(&self.codebook, &codes.select(2, 0), -1, false, false);
         let acoustic = codes.slice(2, 1, None, 1).to_kind(Kind::Float) * (2.0 / (self.levels - 1) as f64) - 1.0;
@@ -100,21 +74,41 @@ impl Codec {
     }
 }
 
+impl crate::codec_decoder::Codec for Codec {
+    fn forward(&self, codes: &Tensor, before: &Tensor, history: &mut History) -> Tensor {
+        let (batch, mut x, mut before) = (codes.size()[0], self.latents(codes), before.shallow_clone());
+        for (index, Stage { conv, stride, window, blocks }) in self.stages.iter().enumerate() {
+            let mut extended = history.extend(&x, conv.reach());
+            if index == 0 {
+                extended = pad_start(&extended, conv.reach(), &before, |place| place.clamp_min(0));
+            }
+            let upsampled = conv.forward_batch(&extended);
+            let mut rows = upsampled.reshape([batch * x.size()[1] * stride, -1]);
+            before = &before * *stride;
+            for Block { layer, query_norm, key_norm } in blocks {
+                let [queries, keys, values] = layer.project(&rows);
+                let heads = [query_norm.forward(&queries), key_norm.forward(&keys), values]
+                    .map(|x| x.unflatten(1, [-1, layer.attention.heads.dim]).unflatten(0, [batch, -1]));
+                let mixed = history.attend(heads.each_ref(), *window, &before, Some(&self.slopes));
+                rows = layer.finish(&mixed, &rows);
+            }
+            x = rows.unflatten(0, [batch, -1]);
+        }
+        let reach = self.output.reach();
+        let extended = pad_start(&history.extend(&x, reach), reach, &before, Tensor::abs);
+        self.output.forward_batch(&extended).flatten(1, 2).to_kind(Kind::Float)
+    }
+}
+
 impl Block {
     fn load(codec: &CodecConfig, weights: &Weights) -> Result<Self> {
         let (shape, attention) = (codec.shape, weights.at("attention"));
-        // Each branch's scale is folded into its last matrix.
-        let scaled = |name: &str, matrix: Tensor| {
-            let scale = match name {
-                "wo" => weights.get_as("attention_scale", &[shape.dim], Kind::Float)?,
-                "w2" => weights.get_as("ffn_scale", &[shape.dim], Kind::Float)?,
-                _ => return Ok(matrix),
-            };
-            Ok((matrix * scale.unsqueeze(1)).to_kind(weights.placement().kind()))
-        };
+        let scale = |name| weights.get_as(name, &[shape.dim], Kind::Float);
+        let scaled =
+            weights.scaling([("attention.wo", scale("attention_scale")?), ("feed_forward.w2", scale("ffn_scale")?)]);
         let norm = |name, heads: i64| RmsNorm::load(&attention.at(name), heads * shape.heads.dim, codec.qk_norm_eps);
         Ok(Self {
-            layer: layer::load(weights, shape, scaled)?,
+            layer: layer::load(&scaled, shape, |matrix| matrix)?,
             query_norm: norm("q_norm", shape.heads.query)?,
             key_norm: norm("k_norm", shape.heads.kv)?,
         })

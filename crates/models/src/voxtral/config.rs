@@ -67,9 +67,8 @@ impl Codebooks {
         1 + self.acoustic_count as usize
     }
 
-    pub fn holds(self, frame: &[i64]) -> bool {
-        (0..self.semantic_size).contains(&frame[0])
-            && frame[1..].iter().all(|code| (0..self.acoustic_size).contains(code))
+    pub fn sizes(self) -> impl Iterator<Item = i64> {
+        [self.semantic_size].into_iter().chain((0..self.acoustic_count).map(move |_| self.acoustic_size))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The acoustic transformer: flow matching, with guidance, from noise to a frame's acoustic codes.
 
 use anyhow::Result;
-use compute::{Layer, Linear, Placement, RmsNorm, Rotary, Weights};
+use compute::{Layer, Linear, Placement, RmsNorm, Rotary, Weights, attend_within};
 use tch::{Device, Kind, Tensor};
 
 use super::config::Config;
@@ -9,7 +9,7 @@ use super::layer;
 
 const GUIDANCE: f64 = 1.2;
 /// Each branch attends over the state, the time and the condition.
-const TOKENS: i64 = 3;
+pub const TOKENS: i64 = 3;
 
 pub struct Flow {
     input: Linear,
@@ -33,7 +33,7 @@ impl Flow {
         let angles = times.outer(&Rotary::new(dim, 1e4, Device::Cpu).frequencies);
         let projection = weights.get_as("time_projection.weight", &[dim, dim], Kind::Float)?;
         let times = Tensor::cat(&[angles.cos(), angles.sin()], 1).type_as(&projection).f_mm(&projection.tr())?;
-        let layer = |index| layer::load(&weights.at("layers").at(index), config.flow, |_, matrix| Ok(matrix));
+        let layer = |index| layer::load(&weights.at("layers").at(index), config.flow, |matrix| matrix);
         let strides = [GUIDANCE, 1.0 - GUIDANCE].map(|share| (share / steps) as f32);
         Ok(Self {
             input: Linear::load(weights, &[("input_projection", dim)], codes, false)?,
@@ -66,8 +66,8 @@ impl Flow {
         for (index, layer) in self.layers.iter().enumerate() {
             // Only the state's token is read from the last layer.
             let kept = if index + 1 == self.layers.len() { 1 } else { TOKENS };
-            let mixed = mix_tokens(layer::project(layer, &x), layer.attention.heads.dim, kept);
-            x = layer::finish(layer, &mixed, &x.slice(0, 0, None, TOKENS / kept));
+            let mixed = mix_tokens(layer.project(&x), layer.attention.heads.dim, kept);
+            x = layer.finish(&mixed, &x.slice(0, 0, None, TOKENS / kept));
         }
         self.output.forward_normed(&x, &self.norm)
     }
@@ -80,9 +80,6 @@ impl Flow {
 
 /// Attention with no mask and no positions, within each run of [`TOKENS`] rows, for the first `kept` rows of each.
 fn mix_tokens(qkv: [Tensor; 3], head_dim: i64, kept: i64) -> Tensor {
-    let [queries, keys, values] =
-        qkv.map(|x| x.unflatten(1, [-1, head_dim]).unflatten(0, [-1, TOKENS]).transpose(1, 2));
-    let queries = queries.narrow(2, 0, kept);
-    Tensor::scaled_dot_product_attention(&queries, &keys, &values, None::<Tensor>, 0.0, false, None, true)
-        .transpose(1, 2)
+    let [queries, keys, values] = qkv.map(|x| x.unflatten(1, [-1, head_dim]).unflatten(0, [-1, TOKENS]));
+    attend_within([&queries.narrow(1, 0, kept), &keys, &values])
 }

@@ -27,25 +27,17 @@ pub struct Network {
     placement: Placement,
 }
 
-pub struct Step {
-    /// i64, `[rows, codebooks]`: the rows of the table that add up to each input.
-    pub terms: Tensor,
-    pub layout: Layout,
-    /// These three have a row for each of the layout's first outputs.
+/// What decides a frame, besides its hidden state. Each has a row for each of a step's outputs.
+pub struct Chance {
     pub draws: Draws,
     pub noise: Tensor,
     /// Added to the logit of [`END_AUDIO`].
     pub end_bias: Tensor,
 }
 
-impl Inputs for Step {
+impl Inputs for Chance {
     fn tensors(&mut self) -> Vec<&mut Tensor> {
-        let own = [&mut self.terms, &mut self.noise, &mut self.end_bias];
-        own.into_iter().chain(self.layout.tensors()).chain(self.draws.tensors()).collect()
-    }
-
-    fn replayable(&self) -> bool {
-        self.layout.replayable()
+        [&mut self.noise, &mut self.end_bias].into_iter().chain(self.draws.tensors()).collect()
     }
 }
 
@@ -65,10 +57,8 @@ impl Network {
         let acoustic_starts = (0..codebooks.acoustic_count).map(|index| semantic_rows + index * acoustic_rows);
 
         // The checkpoint's rotation pairs neighbours, and ours pairs the halves of a head.
-        let to_halves = |name: &str, matrix: Tensor| match name {
-            "wq" | "wk" => Ok(matrix.unflatten(0, [-1, shape.heads.dim / 2, 2]).transpose(1, 2).flatten(0, 2)),
-            _ => Ok(matrix),
-        };
+        let to_halves =
+            |matrix: Tensor| matrix.unflatten(0, [-1, shape.heads.dim / 2, 2]).transpose(1, 2).flatten(0, 2);
         let layers = (0..config.n_layers).map(|index| layer::load(&weights.at("layers").at(index), shape, to_halves));
         let acoustic = weights.at("acoustic_transformer");
         Ok(Self {
@@ -87,7 +77,7 @@ impl Network {
         })
     }
 
-    /// [`Step::terms`] for inputs that are each one token or one frame, padded to `rows`.
+    /// i64, `[rows, codebooks]`: the rows of the table that add up to each input, which is one token or one frame.
     pub fn terms<'a>(&self, inputs: impl Iterator<Item = &'a [i64]>, rows: usize) -> Tensor {
         let width = self.codebooks.count();
         let mut terms = vec![self.zero_row; rows * width];
@@ -105,13 +95,15 @@ impl Network {
         self.placement.activation(&rows.sum_dim_intlist(1, false, Kind::Float))
     }
 
-    /// i64, `[draws, codebooks]`: each draw's semantic token and acoustic codes. None if the step draws nothing.
-    pub fn forward(&self, step: &Step, cache: &KvCache) -> Option<Tensor> {
-        let Step { terms, layout, draws, noise, end_bias } = step;
-        let hidden = self.transformer.forward(self.embed(terms), &self.rotary.at(&layout.positions()), layout, cache);
-        let hidden = hidden.narrow(0, 0, Some(noise.size()[0]).filter(|&draws| draws > 0)?);
-        let logits = self.head.forward(&hidden).narrow(1, SPECIAL_CODES - 1, 1 + self.codebooks.semantic_size);
+    /// The normed hidden states of the layout's outputs.
+    pub fn forward(&self, terms: &Tensor, layout: &Layout, cache: &KvCache) -> Tensor {
+        self.transformer.forward(self.embed(terms), &self.rotary.at(&layout.positions()), layout, cache)
+    }
+
+    /// i64, `[rows, codebooks]`: each row's semantic token and acoustic codes.
+    pub fn frames(&self, hidden: &Tensor, Chance { draws, noise, end_bias }: &Chance) -> Tensor {
+        let logits = self.head.forward(hidden).narrow(1, SPECIAL_CODES - 1, 1 + self.codebooks.semantic_size);
         let _ = logits.select(1, END_AUDIO).g_add_(end_bias);
-        Some(Tensor::cat(&[draws.sample(&logits).unsqueeze(1), self.flow.codes(&hidden, noise)], 1))
+        Tensor::cat(&[draws.sample(&logits).unsqueeze(1), self.flow.codes(hidden, noise)], 1)
     }
 }

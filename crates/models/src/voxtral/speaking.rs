@@ -137,7 +137,8 @@ impl Speaking {
         let mut outputs = Vec::new();
         if token != END_AUDIO && cap > 0 {
             frame[0] -= 1;
-            ensure!(self.codebooks.holds(&frame), "the model's outputs are not finite");
+            let known = frame.iter().zip(self.codebooks.sizes()).all(|(code, size)| (0..size).contains(code));
+            ensure!(known, "the model's outputs are not finite");
             outputs.push(chunk(&frame));
             self.keys.push(FRAME_HASHER.hash_one(&frame));
             self.frames.push(frame);

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use compute::{BLOCK, Draws, Graphs, KvCache, Layout, Span};
+use compute::{Draws, KvCache, Layout, Span, Steps};
 use plane::{Codes, Intake, Profile};
-use tch::{Device, Tensor};
+use tch::Tensor;
 
+use super::CODEC;
 use super::config::Codebooks;
-use super::network::{Network, Step};
+use super::network::{Chance, Network};
 use super::prompt::Prompter;
 use super::speaking::{Speaking, step_cost};
-use super::{CODEC, WARM_BATCH};
 use crate::{Autoregressive, Model, Output, Spec};
 
 const WINDOW_SECONDS: f64 = 4.0;
@@ -21,7 +21,7 @@ pub struct Talker {
     prompter: Arc<Prompter>,
     codebooks: Codebooks,
     cache: KvCache,
-    graphs: Graphs,
+    steps: Steps,
 }
 
 impl Talker {
@@ -31,31 +31,29 @@ impl Talker {
         let network = Network::load(&config, &checkpoint.root(), &voices)?;
         checkpoint.check_all_used(|name| !name.starts_with(CODEC))?;
         let cache = network.transformer.new_cache(spec.cache_tokens, spec.placement)?;
-        let graphs = Graphs::new(spec.placement.device);
-        Ok(Self { network, prompter: Arc::new(prompter), codebooks: config.codebooks, cache, graphs })
+        let steps = Steps::new(spec.placement.device);
+        Ok(Self { network, prompter: Arc::new(prompter), codebooks: config.codebooks, cache, steps })
     }
 
     /// Runs the spans' `inputs`, and gives a frame for each of the states that are `drawing`, and for their padding.
     fn step(&mut self, inputs: Vec<&[i64]>, spans: Vec<Span>, drawing: &[&Speaking]) -> Result<Vec<Vec<i64>>> {
-        let completing = spans.iter().filter(|span| span.completes).count();
         let layout = Layout::new(spans, &self.cache);
-        // Draws have a bucket of their own, or a prompt's padding would multiply the flow's work.
-        let draws = completing.next_power_of_two().min(layout.outputs());
-        let width = self.codebooks.acoustic_count as usize;
+        let (draws, width) = (layout.outputs(), self.codebooks.acoustic_count as usize);
         let (mut noise, mut end_bias) = (vec![0f32; draws * width], vec![0f32; draws]);
         for ((state, noise), end_bias) in drawing.iter().zip(noise.chunks_mut(width)).zip(&mut end_bias) {
             state.noise.f_copy_data(noise, width)?;
             *end_bias = if state.ignore_eos { f32::NEG_INFINITY } else { 0.0 };
         }
-        let step = Step {
-            terms: self.network.terms(inputs.into_iter(), layout.rows()),
-            layout,
+        let chance = Chance {
             draws: Draws::new(drawing.iter().map(|state| &state.sampler), draws),
             noise: Tensor::from_slice(&noise).view([draws as i64, width as i64]),
             end_bias: Tensor::from_slice(&end_bias),
         };
-        let frames = self.graphs.run(step, |step| self.network.forward(step, &self.cache).into_iter().collect())?;
-        Ok(frames.first().map_or(Ok(Vec::new()), |frames| Vec::try_from(frames.to(Device::Cpu)))?)
+        let (network, terms) = (&self.network, self.network.terms(inputs.into_iter(), layout.rows()));
+        let forward = |layout: &_, terms: &_| network.forward(terms, layout, &self.cache);
+        let codes =
+            self.steps.run((layout, terms), forward, chance, |hidden, chance| network.frames(hidden, chance))?;
+        Ok(codes.chunks(self.codebooks.count()).map(Vec::from).collect())
     }
 }
 
@@ -74,19 +72,7 @@ impl Model for Talker {
     }
 
     fn warm_up(&mut self) -> Result<()> {
-        let sizes = self.cache.warm_up_sizes();
-        for &rows in &sizes {
-            for &draws in sizes.iter().filter(|&&draws| draws <= rows.min(WARM_BATCH)) {
-                // The spans share their blocks, since nothing reads what they give.
-                let span = |rows: usize| Span {
-                    positions: 0..rows,
-                    blocks: (0..rows.div_ceil(BLOCK) as u32).collect(),
-                    completes: true,
-                };
-                self.step(Vec::new(), (1..draws).map(|_| 1).chain([rows + 1 - draws]).map(span).collect(), &[])?;
-            }
-        }
-        Ok(())
+        self.cache.warm_up_steps().into_iter().try_for_each(|spans| self.step(Vec::new(), spans, &[]).map(drop))
     }
 }
 

@@ -7,11 +7,11 @@ use plane::{Ending, Finish, Input, Job, Need, Payload, Sampling, Speech, Work};
 use tch::{Device, Kind, Tensor};
 
 use super::codec::Codec;
-use super::decoder::Decoder;
 use super::network::{END_AUDIO, Network};
 use super::speaking::Speaking;
 use super::talker::Talker;
 use super::*;
+use crate::codec_decoder::Codec as _;
 use crate::files::{read_json, reference};
 use crate::wire::Outgoing;
 use crate::{Autoregressive, Model, Sequence, Streaming};
@@ -119,7 +119,7 @@ fn a_break_that_is_split_across_tokens_is_a_pause_between_two_parts() {
 }
 
 fn check_waveform(placement: Placement) {
-    let mut decoder = tiny(placement, Decoder::load);
+    let mut decoder = tiny(placement, load_decoder);
     let codec =
         tiny(placement, |spec| open(spec).and_then(|(config, all)| Codec::load(&config, &all.root().at(CODEC))));
     let codes = (Noise::new(1).normal(&[3, 60, 7]).abs() * 100).to_kind(Kind::Int64).remainder(9);
@@ -151,9 +151,9 @@ fn check_waveform(placement: Placement) {
         let outputs = decoder.step(&mut streams.iter_mut().map(|(state, ..)| state).collect::<Vec<_>>());
         ended = 0;
         for ((.., chunks), outputs) in streams.iter_mut().zip(outputs) {
-            match outputs.unwrap().remove(0) {
-                Payload::Samples { samples, .. } => chunks.push(samples),
-                _ => ended += 1,
+            match outputs.unwrap().pop() {
+                Some(Payload::Samples { samples, .. }) => chunks.push(samples),
+                other => ended += usize::from(other.is_some()),
             }
         }
     }

@@ -161,6 +161,6 @@ impl Decoder {
             let x = layer.attention.forward_plus(&normed, &rotation, layout, (cache, index), &x);
             layer.add_mlp(&cross.forward_plus(&cross_norm.forward(&x), runs, &x))
         });
-        self.head.forward(&self.norm.forward(&layout.output_rows(&x)))
+        self.head.forward(&self.norm.forward(&layout.output_rows(&x).narrow(0, 0, layout.outputs() as i64)))
     }
 }
