@@ -4,6 +4,7 @@
 //! - its device thread loops: schedule, run, commit;
 //! - its output thread waits for each step's copies to the host, and hands them to the actor.
 
+mod courtesy;
 mod device;
 mod output;
 mod pump;

@@ -1,5 +1,6 @@
 //! A worker process: it loads its stages side by side, serves until it is told to stop, and drains.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -12,6 +13,7 @@ use models::{Actor, Autoregressive, Diffusion, Family, Host, Model, Options, Spe
 use plane::{FaultKind, Hello, Job, Links, Network, Sampling, Sockets, Station, guarded};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::courtesy::Courteous;
 use super::device::{self, Desk, Mailbox, Runner};
 use super::stage::{Publish, Stage};
 use crate::diffusion::Stepper;
@@ -62,10 +64,13 @@ pub async fn run_worker(
 ) -> Result<()> {
     let worker = Arc::new(Worker { settings, draining: false.into(), serving: 0.into(), actors: Arbiter::current() });
     let (count, (sender, mut endings)) = (stages.len(), mpsc::channel(stages.len().max(1)));
+    let mut gpus = HashMap::<_, Arc<AtomicUsize>>::new();
     for stage in stages {
+        let gpu = stage.model.as_ref().map(|(_, spec)| spec.placement.device).filter(|device| device.is_cuda());
+        let pressed = gpu.map_or_else(Arc::default, |gpu| gpus.entry(gpu).or_default().clone());
         let (worker, sender) = (worker.clone(), sender.clone());
         std::thread::Builder::new().name(stage.name.clone()).spawn(move || {
-            let ending = guarded(|| Hosting { worker: &worker, stage: &stage }.load());
+            let ending = guarded(|| Hosting { worker: &worker, stage: &stage, pressed }.load());
             sender.blocking_send(ending.with_context(|| format!("the {} stage cannot run", stage.name)))
         })?;
     }
@@ -92,6 +97,8 @@ pub async fn run_worker(
 struct Hosting<'a> {
     worker: &'a Arc<Worker>,
     stage: &'a StageSettings,
+    /// Shared by the stages on its GPU.
+    pressed: Arc<AtomicUsize>,
 }
 
 impl Hosting<'_> {
@@ -175,7 +182,9 @@ impl Hosting<'_> {
 impl Host for Hosting<'_> {
     fn autoregressive(self, model: impl Autoregressive) -> Result<()> {
         let stage = self.stage;
-        self.serve(model, Mailbox::new(), |model| Engine::new(model, &stage.name, stage.prefill_chunk))
+        let (mailbox, pressed) = (Mailbox::new(), self.pressed.clone());
+        let engine = |model| Engine::new(model, &stage.name, stage.prefill_chunk);
+        self.serve(model, mailbox.clone(), |model| Courteous::new(engine(model), mailbox, pressed))
     }
 
     fn streaming(self, model: impl Streaming) -> Result<()> {

@@ -210,6 +210,11 @@ impl<W: Work, T: Measured> Desk<W, T> {
         ready.into_iter().map(|(.., id)| id).collect()
     }
 
+    /// When a reader who takes `pace` units a second from the request's start comes to the end of its output so far.
+    pub fn runs_out(&self, id: RequestId, pace: f64) -> Option<Instant> {
+        self.seats.get(&id).map(|seat| seat.due(Some(pace)).unwrap_or(seat.epoch))
+    }
+
     /// The states of the given requests, in that order.
     pub fn works(&mut self, ids: &[RequestId]) -> Vec<&mut W> {
         let mut seats: BTreeMap<_, _> = self.seats.iter_mut().collect();
