@@ -148,7 +148,7 @@ pub struct Http {
     pub allow_origin: Vec<String>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct ApiKey {
     /// The API's key, which other users of this machine can read here [default: the variable OMNISTAGE_API_KEY]
     #[arg(long, value_name = "KEY")]

@@ -13,12 +13,15 @@ use serde_json::{Map, Value, json};
 
 use super::report::{Summary, Timing};
 use super::{Arguments, Workload, prompts};
+use crate::cli::Server;
 
-struct Load<'a> {
-    arguments: &'a Arguments,
-    client: Client,
-    prompts: Vec<String>,
-    extra: Map<String, Value>,
+pub struct Load<'a> {
+    pub server: &'a Server,
+    pub client: Client,
+    pub workload: Workload,
+    pub max_tokens: u32,
+    /// Further request fields.
+    pub extra: Map<String, Value>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -30,13 +33,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let extra =
         serde_json::from_str(arguments.extra.as_deref().unwrap_or("{}")).context("--extra must be a JSON object")?;
-    let load = Load { arguments, client: arguments.server.client()?, prompts, extra };
+    let Arguments { ref server, workload, max_tokens, .. } = *arguments;
+    let load = Load { server, client: server.client()?, workload, max_tokens, extra };
+    let prompt = |index: usize| match index.checked_rem(prompts.len()) {
+        Some(line) => prompts[line].as_str().into(),
+        None => prompts::made_up(workload).into(),
+    };
     // An untimed request tells at once if the server will not take this workload.
-    load.time(prompts::made_up(arguments.workload))?;
+    load.time(prompts::made_up(workload).into())?;
 
     let mut summaries = Vec::new();
     for clients in &arguments.clients {
-        let summary = load.measure(clients.get(), arguments.requests.map_or((4 * clients.get()).max(8), Into::into));
+        let requests = arguments.requests.map_or((4 * clients.get()).max(8), Into::into);
+        let summary = load.measure(clients.get(), requests, &prompt);
         if !arguments.json {
             println!("{summary}");
         }
@@ -53,12 +62,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 impl Load<'_> {
-    fn measure(&self, clients: usize, requests: usize) -> Summary {
+    /// `prompt` gives the content of the request with an index.
+    pub fn measure(&self, clients: usize, requests: usize, prompt: &(dyn Fn(usize) -> Value + Sync)) -> Summary {
         let (next, start) = (AtomicUsize::new(0), Instant::now());
-        let prompt = |index: usize| match index.checked_rem(self.prompts.len()) {
-            Some(line) => self.prompts[line].clone(),
-            None => prompts::made_up(self.arguments.workload),
-        };
         let client = || -> Vec<_> {
             let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < requests);
             turns.map(|index| self.time(prompt(index))).collect()
@@ -67,17 +73,17 @@ impl Load<'_> {
             let threads: Vec<_> = (0..clients).map(|_| scope.spawn(client)).collect();
             threads.into_iter().flat_map(|thread| thread.join().expect("a client does not panic")).collect()
         });
-        Summary::new(self.arguments.workload, clients, start.elapsed().as_secs_f64(), outcomes)
+        Summary::new(self.workload, clients, start.elapsed().as_secs_f64(), outcomes)
     }
 
-    fn request(&self, prompt: String) -> (&str, Value) {
+    fn request(&self, prompt: Value) -> (&str, Value) {
         let mut chat = json!({
             "messages": [{"role": "user", "content": prompt}],
-            "max_tokens": self.arguments.max_tokens,
+            "max_tokens": self.max_tokens,
             "stream": true,
             "stream_options": {"include_usage": true},
         });
-        let (path, mut body) = match self.arguments.workload {
+        let (path, mut body) = match self.workload {
             Workload::Speech => {
                 ("/v1/audio/speech", json!({"input": prompt, "response_format": "pcm", "stream_format": "sse"}))
             }
@@ -95,8 +101,8 @@ impl Load<'_> {
     }
 
     /// None if the server was too busy to take it.
-    fn time(&self, prompt: String) -> Result<Option<Timing>> {
-        let ((path, body), server) = (self.request(prompt), &self.arguments.server);
+    fn time(&self, prompt: Value) -> Result<Option<Timing>> {
+        let ((path, body), server) = (self.request(prompt), self.server);
         let start = Instant::now();
         let response = server.send(self.client.post(server.at(path)).json(&body))?;
         match response.status() {

@@ -1,5 +1,6 @@
-//! `omnistage bench`: a load generator, and the time of one hop.
+//! `omnistage bench`: a load generator, a speech model's table on a GPU, and the time of one hop.
 
+mod gpu;
 mod hop;
 mod load;
 mod prompts;
@@ -45,6 +46,8 @@ pub struct Arguments {
 enum Command {
     /// Time a tensor's trip from an actor in one process to an actor in another
     Hop(hop::Arguments),
+    /// Check the kernels, and time a speech model on a GPU, with random weights
+    Gpu(gpu::Arguments),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, serde::Serialize)]
@@ -61,6 +64,7 @@ enum Workload {
 pub fn run(mut arguments: Arguments) -> Result<()> {
     match arguments.command.take() {
         Some(Command::Hop(hop)) => hop::run(hop),
+        Some(Command::Gpu(gpu)) => gpu::run(&gpu),
         None => load::run(&arguments),
     }
 }

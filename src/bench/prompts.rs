@@ -23,3 +23,12 @@ pub fn made_up(workload: Workload) -> String {
         _ => format!("The {quality} {person} found a {thing} in the {place}. Tell me what happened next."),
     }
 }
+
+/// Random words, cut at so many characters.
+pub fn of_length(characters: usize) -> String {
+    let (words, mut text) = ([PEOPLE, QUALITIES, THINGS, PLACES].concat(), String::new());
+    while text.len() < characters {
+        text.extend([words[rand::rng().random_range(0..words.len())], " "]);
+    }
+    text[..characters].into()
+}

@@ -41,7 +41,7 @@ impl Timing {
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Percentiles {
     pub p50: f64,
-    p90: f64,
+    pub p90: f64,
     p99: f64,
 }
 
@@ -59,19 +59,19 @@ impl Percentiles {
 pub struct Summary {
     workload: Workload,
     clients: usize,
-    completed: usize,
-    refused: usize,
+    pub completed: usize,
+    pub refused: usize,
     pub errors: Vec<String>,
-    seconds: f64,
+    pub seconds: f64,
     first_token_ms: Option<Percentiles>,
-    first_audio_ms: Option<Percentiles>,
+    pub first_audio_ms: Option<Percentiles>,
     latency_ms: Option<Percentiles>,
     /// Of one client, between its first token and its last.
     decode_tokens_per_second: Option<Percentiles>,
-    real_time_factor: Option<Percentiles>,
+    pub real_time_factor: Option<Percentiles>,
     tokens_per_second: f64,
-    audio_seconds_per_second: f64,
-    underruns: usize,
+    pub audio_seconds_per_second: f64,
+    pub underruns: usize,
     longest_underrun_ms: f64,
 }
 

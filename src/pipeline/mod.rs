@@ -13,7 +13,7 @@ use models::Actor;
 use crate::cli::PipelineOptions;
 use crate::hub;
 use config::ActorName;
-pub use config::Config;
+pub use config::{Config, Device};
 
 const DEFAULT: &str = include_str!("../../configs/voice.toml");
 
