@@ -49,6 +49,11 @@ fn keep_freed_memory() {
 }
 
 fn execute(command: Command) -> Result<()> {
+    if matches!(command, Command::Status(_) | Command::Trace(_) | Command::Completions { .. } | Command::Doctor) {
+        // These only print, and must end quietly when `head` has read enough.
+        // SAFETY: it sets no handler.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    }
     match command {
         Command::Serve(arguments) => deployment::serve(arguments),
         Command::Run(arguments) => run::run(arguments),

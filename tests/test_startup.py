@@ -5,11 +5,13 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
+import subprocess
 import threading
 from pathlib import Path
 
-from harness import ROOT, SPEECH, SPEECH_ONLY, Process, Server, run, wait_for
+from harness import PROGRAM, ROOT, SPEECH, SPEECH_ONLY, Process, Server, run, wait_for
 from scripted import save_scripted
 
 SECRET = {"OMNISTAGE_SECRET": "a secret for the tests"}
@@ -117,3 +119,11 @@ def test_two_servers_on_one_host_share_no_socket(voice):
         assert sockets(voice) and sockets(other) and sockets(voice).isdisjoint(sockets(other))
         assert other.speak("Each to its own.", seed=1) == expected
     assert voice.speak("Each to its own.", seed=1) == expected
+
+
+def test_a_command_that_prints_ends_quietly_when_its_reader_has_gone():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        result = subprocess.run([PROGRAM, "completions", "bash"], stdout=closed, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (-signal.SIGPIPE, b"")

@@ -28,6 +28,8 @@ mod pickle;
 mod pickle_properties;
 #[path = "../../crates/media/src/resampler.rs"]
 mod resampler;
+#[path = "../../crates/models/src/chat/schema.rs"]
+mod schema;
 #[path = "../../crates/plane/tests/simulation/stages.rs"]
 mod stages;
 #[path = "../../crates/models/src/piper/text/mod.rs"]

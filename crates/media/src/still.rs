@@ -16,14 +16,6 @@ pub enum ImageFormat {
 }
 
 impl ImageFormat {
-    pub fn content_type(self) -> &'static str {
-        match self {
-            Self::Png => "image/png",
-            Self::Jpeg { .. } => "image/jpeg",
-            Self::Webp => "image/webp",
-        }
-    }
-
     /// `pixels` is packed RGB.
     pub fn encode(self, width: u32, height: u32, pixels: &[u8]) -> Result<Vec<u8>> {
         let fits = !pixels.is_empty() && pixels.len() as u128 == 3 * u128::from(width) * u128::from(height);
@@ -47,9 +39,10 @@ mod tests {
     #[test]
     fn each_format_decodes_to_the_frame() {
         let pixels: Vec<u8> = (0..16u8).flat_map(|y| (0..32u8).flat_map(move |x| [4 * x, 8 * y, 90])).collect();
-        for (format, loss) in [(ImageFormat::Png, 0), (ImageFormat::Webp, 0), (ImageFormat::Jpeg { quality: 95 }, 6)] {
+        let jpeg = ImageFormat::Jpeg { quality: 95 };
+        for (format, name, loss) in [(ImageFormat::Png, "png", 0), (ImageFormat::Webp, "webp", 0), (jpeg, "jpg", 6)] {
             let file = format.encode(32, 16, &pixels).unwrap();
-            assert_eq!(image::guess_format(&file).unwrap().to_mime_type(), format.content_type());
+            assert_eq!(image::guess_format(&file).unwrap().extensions_str()[0], name);
             let decoded = image::load_from_memory(&file).unwrap().into_rgb8();
             assert_eq!(decoded.dimensions(), (32, 16));
             assert!(decoded.iter().zip(&pixels).all(|(actual, &expected)| actual.abs_diff(expected) <= loss));

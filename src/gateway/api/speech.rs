@@ -18,7 +18,7 @@ pub const MAX_CHARACTERS: usize = 4096;
 
 pub struct Request {
     pub itinerary: Itinerary,
-    pub format: AudioFormat,
+    format: AudioFormat,
     as_events: bool,
     /// Only a file that is held back to its end can have its length in its header.
     whole: bool,

@@ -61,8 +61,7 @@ impl Calls {
                 named.chain([r#"{"type":"function""#.into()]).collect()
             }
         };
-        let functions =
-            tools.offered().iter().filter_map(|tool| super::parse(tool).get_mut("function").map(Value::take));
+        let functions = tools.offered().iter().filter_map(|tool| parse(tool).get_mut("function").map(Value::take));
         Self {
             form,
             starts,
@@ -143,7 +142,7 @@ impl Calls {
         if let Some(function) = self.strict.iter().find(|function| function["name"] == *call.name) {
             let root = &function["parameters"];
             let mut checker = Checker { root, lenient: false, fuel: SCHEMA_STEPS };
-            if let Err(Breach { path, problem }) = checker.check(root, &super::parse(&call.arguments), 0) {
+            if let Err(Breach { path, problem }) = checker.check(root, &parse(&call.arguments), 0) {
                 bail!("its function is strict, and `arguments{path}` {problem}");
             }
         }
@@ -218,4 +217,9 @@ fn read(call: &Value, source: &str) -> Result<ToolCall> {
         _ => bail!("its arguments are no JSON object"),
     };
     Ok(ToolCall { name, arguments: arguments.into() })
+}
+
+/// For JSON that the gateway has checked.
+pub fn parse(json: &str) -> Value {
+    serde_json::from_str(json).unwrap_or_default()
 }

@@ -30,7 +30,7 @@ pub(crate) use template::{TOOL_TEMPLATE, Template};
 pub(crate) use vocabulary::{byte_level_tokenizer, made_up_tokenizer};
 
 use crate::files::{read_optional_json, read_tokenizer};
-use calls::Calls;
+use calls::{Calls, parse};
 
 const DEFAULT_MAX_TOKENS: usize = 2048;
 /// Above the longest token of any vocabulary in use.
@@ -198,11 +198,6 @@ fn message(turn: &Turn, content: Value) -> Value {
     let others = [("name", json!(turn.name)), ("tool_calls", json!(calls)), ("tool_call_id", json!(turn.answers))];
     let fields = [("role", json!(turn.role)), ("content", content)].into_iter().chain(others);
     fields.filter(|(_, value)| !value.is_null()).collect()
-}
-
-/// For JSON that the gateway has checked.
-fn parse(json: &str) -> Value {
-    serde_json::from_str(json).unwrap_or_default()
 }
 
 pub(crate) fn turns(job: &Job) -> Result<&[Turn], Fault> {
