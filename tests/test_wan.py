@@ -92,6 +92,8 @@ def test_every_option_changes_the_frames_and_the_same_request_does_not(server):
         (JOBS, {"temperature": 1}, "temperature", "no effect"),
         (JOBS, {"frame_interpolation_exp": 2}, "frame_interpolation_exp", "no effect"),
         (JOBS, {"step_index": 1}, "step_index", "not a supported"),
+        (JOBS, {"preset": "faster"}, "preset", "default or fast"),
+        (JOBS, {"cache_threshold": 0.1}, "cache_threshold", "no effect"),
         (SYNC, {"sigmas": [0.2, 0.5]}, "sigmas", "fall"),
         (SYNC, {"response_format": "gif"}, "response_format", "npy_f32"),
         (IMAGES, {"num_frames": 5}, "num_frames", "not a supported"),
@@ -102,6 +104,16 @@ def test_every_option_changes_the_frames_and_the_same_request_does_not(server):
 def test_a_bad_request_is_refused_before_it_is_queued(server, path, change, param, words):
     error = server.error(path, IMAGE | change)
     assert error["param"] == param and words in error["message"]
+
+
+def test_the_fast_preset_is_asked_for_and_reported(server):
+    fast = {"num_inference_steps": 10, "preset": "fast", "cache_threshold": 1000, "max_skipped_steps": 4}
+    for fields, expected in [({}, ("default", 0)), (fast, ("fast", 4))]:
+        with server.open(SYNC, CLIP | fields) as response:
+            said = json.loads(response.headers["x-video"])
+        replies = [said, finished(server, server.json(JOBS, CLIP | fields)), server.json(IMAGES, IMAGE | fields)]
+        assert {(reply["preset"], reply["skipped_steps"]) for reply in replies} == {expected}
+    assert not np.array_equal(frames(server, **fast), frames(server, num_inference_steps=10))
 
 
 def test_uint8_and_float_give_the_same_pixels_and_uint8_moves_a_quarter_of_the_bytes(tiny_wan):
@@ -237,6 +249,46 @@ def test_a_request_whose_replica_dies_goes_on_from_a_recent_step_to_the_same_fra
         # The count can lag the steps that are sent, and the snapshot those that are done.
         assert 0 < server.metric(STEPS, replica=other["replica"]) <= 600 - done + 10
         assert np.array_equal(resumed, frames(server, **long))
+
+
+def test_two_replicas_share_a_guided_request_to_the_same_frames_and_either_may_die(tiny_wan):
+    def events_of(request):
+        return server.json(f"/v1/traces/{request}")["traceEvents"]
+
+    def routes_of(request):
+        return [event["args"]["replicas"] for event in events_of(request) if event["ph"] == "i"]
+
+    def under_way():
+        latest = server.json("/v1/traces")["data"][0]
+        return latest["outcome"] == "running" and len(events_of(latest["id"])) > 30 and latest["id"]
+
+    def shared(**fields):
+        wait_for(lambda: len(server.stages("diffusion")) == 2)
+        server.wait_until_idle()
+        with server.open(SYNC, CLIP | {"response_format": "npy"} | fields) as response:
+            return np.load(io.BytesIO(response.read())), routes_of(response.headers["x-request-id"])
+
+    small_passes, long = "diffusion.options.batch_tokens=40", {"num_inference_steps": 600}
+    settings = [small_passes, "diffusion.worker=alone", "diffusion.replicas=2", "diffusion.options.split_guidance=true"]
+    with serve(tiny_wan, *settings) as server, serve(tiny_wan, small_passes) as alone, ThreadPoolExecutor() as pool:
+        fast = {"num_inference_steps": 12, "preset": "fast", "cache_threshold": 2}
+        for fields, legs in [({}, 5), (fast, 5), ({"guidance_scale": 1}, 4), ({"num_frames": 5}, 4)]:
+            clip, [route] = shared(**fields)
+            assert len(route) == legs and np.array_equal(clip, frames(alone, **fields))
+        together = pool.map(lambda seed: frames(server, seed=seed, num_inference_steps=30), range(4))
+        assert all(
+            np.array_equal(clip, frames(alone, seed=seed, num_inference_steps=30)) for seed, clip in enumerate(together)
+        )
+
+        expected = frames(alone, **long)
+        for leg in (1, 4):
+            running = pool.submit(shared, **long)
+            [route] = routes_of(wait_for(under_way))
+            [victim] = [row["pid"] for row in server.stages("diffusion") if row["replica"] == route[leg]]
+            os.kill(victim, signal.SIGKILL)
+            clip, routes = running.result()
+            assert [len(route) for route in routes] == [5, 4] and np.array_equal(clip, expected)
+        server.wait_until_idle()
 
 
 def test_a_materializer_lost_in_mid_file_lets_an_array_and_an_mp4_go_on_to_the_same_bytes(tiny_wan):

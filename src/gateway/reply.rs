@@ -26,6 +26,7 @@ pub struct Progress {
     /// Denoising takes it to 90 and the frames to 99. The rest is the file.
     pub percent: u32,
     pub prompt_cut: bool,
+    pub skipped_steps: u32,
 }
 
 impl Progress {
@@ -33,7 +34,10 @@ impl Progress {
         let percent = match notice {
             Notice::Admitted => return,
             Notice::PromptCut => return self.prompt_cut = true,
-            Notice::Steps { done, total } => 90 * done / total.max(1),
+            Notice::Steps { done, total, skipped } => {
+                self.skipped_steps = self.skipped_steps.max(skipped);
+                90 * done / total.max(1)
+            }
             Notice::Frames { done, total } => 90 + 9 * done / total.max(1),
         };
         (self.has_begun, self.percent) = (true, self.percent.max(percent));

@@ -35,7 +35,10 @@ impl<M: Diffusion> Stepper<M> {
         }
     }
 
-    fn commit(&mut self, id: RequestId, stepped: Result<&mut M::State>) -> Result<Vec<Output>> {
+    fn commit(&mut self, id: RequestId, mut stepped: Result<&mut M::State>) -> Result<Vec<Output>> {
+        if let Some(outputs) = stepped.as_mut().ok().and_then(|state| state.take_midway()) {
+            return Ok(outputs);
+        }
         let (state, index) = match stepped {
             Ok(state) => (Some(&*state), Ok(Some(state.course().step_index))),
             Err(error) => (None, Err(error)),
@@ -48,12 +51,12 @@ impl<M: Diffusion> Stepper<M> {
         self.steps.increment(1);
         let course = state.course();
         let (done, total) = (course.step_index as u32, course.steps as u32);
-        let mut outputs = vec![Payload::Notice(Notice::Steps { done, total })];
+        let mut outputs = vec![Payload::Notice(Notice::Steps { done, total, skipped: state.skipped_steps() })];
         if status == Status::Completed {
             outputs.push(Payload::Conditioning { name: "latents".into(), tensor: guarded(|| state.latents())? });
             outputs.push(Payload::End(Ending::default()));
         } else if course.step_index.is_multiple_of(SNAPSHOT_EVERY) {
-            outputs.insert(0, Payload::Snapshot(Snapshot { step_index: done, state: state.save()? }));
+            outputs.insert(0, Payload::Snapshot(Snapshot { step_index: done, state: guarded(|| state.save())? }));
         }
         Ok(outputs)
     }

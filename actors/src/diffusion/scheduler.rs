@@ -74,7 +74,7 @@ impl<Shape: PartialEq> StepScheduler<Shape> {
         Ok(())
     }
 
-    /// Picks the next step's batch from the admitted requests that are `ready`. Each then needs an [`Self::update`].
+    /// Picks the next step's batch from the admitted requests that are `ready`. One that ends a step needs an [`Self::update`].
     pub fn schedule(&mut self, ready: &[RequestId]) -> Vec<RequestId> {
         let mut queue: Vec<_> = self.entries.iter().filter(|(id, _)| ready.contains(id)).collect();
         let mut batch = Vec::new();

@@ -1,5 +1,7 @@
 //! Checks each CUDA kernel against its ATen form on the device at hand, so that an untried card cannot be silently wrong.
 
+mod video;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
@@ -204,6 +206,7 @@ fn cases(thorough: bool) -> Vec<(String, Case)> {
             nearby(Heads { query: 32, kv: 8, dim: 128 }, 3, 0),
             convolution(1920, 96, 3),
         ]);
+        cases.extend(video::cases());
     }
     cases
 }

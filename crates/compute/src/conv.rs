@@ -126,6 +126,12 @@ impl Linear {
         Ok(Self::new(&weight, bias))
     }
 
+    /// `[outputs, inputs]` and the bias, unless they are packed for the CPU.
+    pub(crate) fn matrix(&self) -> Option<(&Tensor, Option<&Tensor>)> {
+        let Form::Aten { matrix, bias } = &self.0.form else { return None };
+        Some((matrix, bias.as_ref()))
+    }
+
     pub fn forward(&self, x: &Tensor) -> Tensor {
         self.fused(x, None, false, None)
     }

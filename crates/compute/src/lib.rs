@@ -6,6 +6,7 @@
 //! As in tch, an operation panics if its operands do not fit together.
 
 mod attention;
+mod bulk;
 mod cache;
 mod checks;
 mod conv;
@@ -23,11 +24,13 @@ mod placement;
 mod sampling;
 mod staged;
 mod steps;
+mod sum;
 mod text;
 mod transformer;
 mod weights;
 
 pub use attention::{Attention, Heads, Rotary, Rotation};
+pub use bulk::{Precision, attend_in_bulk};
 pub use cache::{BLOCK, KvCache, Layout, Span};
 pub use checks::{Finding, check_kernels, verify_kernels};
 pub use conv::{Conv, Fused, Linear};
@@ -45,6 +48,7 @@ pub use placement::Placement;
 pub use sampling::{Draws, Sampler, Strategy};
 pub use staged::Staged;
 pub use steps::Steps;
+pub use sum::{RowNorm, Sum, Then};
 pub use text::read_text;
 pub use transformer::{Layer, Transformer};
 pub use weights::{Checkpoint, Weights};

@@ -105,6 +105,16 @@ pub trait Denoise: Work {
     fn save(&self) -> Result<Tensor>;
     /// What the decoder takes, after the last step.
     fn latents(&self) -> Result<Tensor>;
+
+    /// The steps so far that a cache has served in place of the model.
+    fn skipped_steps(&self) -> u32 {
+        0
+    }
+
+    /// What the last turn gave, if that was only a part of a step which two replicas share.
+    fn take_midway(&mut self) -> Option<Vec<Output>> {
+        None
+    }
 }
 
 /// Runs on the step scheduler. A step's credit covers a snapshot, a notice and the latents.

@@ -263,6 +263,27 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs a GPU, and fills its memory"]
+    fn on_a_full_gpu_the_frames_leave_as_floats_and_end_as_the_same_pixels() {
+        let placement = compute::Placement::new(Device::Cuda(0), Some(true)).unwrap();
+        placement.claim_thread(1).unwrap();
+        // As a decoder leaves them.
+        let frames = placement.activation(&Noise::new(0).normal(&[1, 4, 480, 832, 3])).permute([0, 4, 1, 2, 3]);
+        let prepare = || {
+            let video = Unprepared::new(frames.shallow_clone(), Range::Signed).unwrap();
+            let (video, reason) = video.prepare(true, NONE, compute::release_cached_memory).unwrap();
+            (video.into_uint8().unwrap().to(Device::Cpu), reason)
+        };
+        let (reduced, mut ballast) = (prepare(), Vec::new());
+        for bytes in [1 << 32, 1 << 27, 1 << 22] {
+            ballast.extend(std::iter::from_fn(|| Tensor::f_empty([bytes], (Kind::Uint8, placement.device)).ok()));
+        }
+        let unreduced = prepare();
+        assert_eq!((reduced.1, unreduced.1), (None, Some(FloatReason::OutOfMemory)));
+        assert!(reduced.0.equal(&unreduced.0));
+    }
+
+    #[test]
     fn a_pending_consumer_runs_exactly_once() {
         let identity = |frames: &Tensor| Ok(frames.shallow_clone());
         assert!(

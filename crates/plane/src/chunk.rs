@@ -24,6 +24,8 @@ pub enum Payload<T = RawTensor> {
     Token { id: u32, text: String, marks: Vec<Mark> },
     /// What the next model starts from, such as embeddings. It goes to workers alone, and moves no offset.
     Conditioning { name: String, tensor: T },
+    /// Between two replicas that share a step: its latents, or their velocity. It moves no offset.
+    Branch { step: u32, tensor: T },
     /// Codes or latents, a row per frame. `pause_ms` of silence come first; `closes` marks the end of a phrase.
     Frames { frames: T, pause_ms: u32, closes: bool },
     /// Mono f32 audio.
@@ -38,6 +40,13 @@ pub enum Payload<T = RawTensor> {
     Bytes(T),
     /// The last chunk of every stream that did not fail. It needs no credit.
     End(Ending),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recipient {
+    Gateway,
+    NextStage,
+    OwnStage,
 }
 
 /// What a token settles besides text. It follows that text, and is never spoken.
@@ -88,6 +97,7 @@ impl<T> Payload<T> {
             | Self::Bytes(tensor)
             | Self::Video { frames: tensor, .. }
             | Self::Snapshot(Snapshot { state: tensor, .. })
+            | Self::Branch { tensor, .. }
             | Self::Conditioning { tensor, .. } => Some(tensor),
             Self::Token { .. } | Self::Notice(_) | Self::End(_) => None,
         }
@@ -97,6 +107,7 @@ impl<T> Payload<T> {
         Ok(match self {
             Self::Token { id, text, marks } => Payload::Token { id, text, marks },
             Self::Conditioning { name, tensor } => Payload::Conditioning { name, tensor: convert(tensor)? },
+            Self::Branch { step, tensor } => Payload::Branch { step, tensor: convert(tensor)? },
             Self::Frames { frames, pause_ms, closes } => Payload::Frames { frames: convert(frames)?, pause_ms, closes },
             Self::Samples { samples, rate } => Payload::Samples { samples: convert(samples)?, rate },
             Self::Video { frames, format } => Payload::Video { frames: convert(frames)?, format },
@@ -109,11 +120,11 @@ impl<T> Payload<T> {
         })
     }
 
-    /// Whether the gateway gets it, or else whether a worker does.
-    pub(crate) fn is_for(&self, gateway: bool) -> bool {
+    pub(crate) fn is_for(&self, recipient: Recipient) -> bool {
         match self {
-            Self::Conditioning { .. } => !gateway,
-            Self::Snapshot(_) | Self::Notice(_) => gateway,
+            Self::Conditioning { .. } => recipient == Recipient::NextStage,
+            Self::Branch { .. } => recipient == Recipient::OwnStage,
+            Self::Snapshot(_) | Self::Notice(_) => recipient == Recipient::Gateway,
             _ => true,
         }
     }
@@ -139,7 +150,7 @@ impl<T: Measured> Payload<T> {
     pub fn units(&self) -> u64 {
         match self {
             Self::Token { .. } => 1,
-            Self::Conditioning { .. } | Self::Snapshot(_) => 0,
+            Self::Conditioning { .. } | Self::Branch { .. } | Self::Snapshot(_) => 0,
             _ => self.tensor().map_or(0, T::rows),
         }
     }

@@ -16,6 +16,25 @@ pub struct Clip {
     pub file: ClipFile,
     /// Whether the materializer gets speech too.
     pub narrated: bool,
+    /// Set by the dispatcher, for two replicas that share each step.
+    pub role: Option<Role>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    /// It runs the prompt and the solver.
+    Leader,
+    /// It runs the negative prompt.
+    Helper,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Preset {
+    #[default]
+    Default,
+    /// Shortcuts that change the pixels.
+    Fast,
 }
 
 impl Clip {
@@ -42,6 +61,10 @@ pub struct ClipOptions {
     pub guidance_scale: Option<f64>,
     pub guidance_scale_2: Option<f64>,
     pub boundary_ratio: Option<f64>,
+    #[serde(default)]
+    pub preset: Preset,
+    pub cache_threshold: Option<f64>,
+    pub max_skipped_steps: Option<u32>,
     pub seed: u64,
 }
 
@@ -74,6 +97,18 @@ pub struct ClipProfile {
     pub rules: SizeRules,
     pub size: Size,
     pub fps: u32,
+    /// A guided clip of more tokens than this may have a helper.
+    pub splits_above: Option<u64>,
+}
+
+impl ClipProfile {
+    pub(crate) fn splits(&self, clip: &Clip) -> bool {
+        let (Size { width, height, frames }, SizeRules { side_step, frame_step, .. }) = (clip.size(), self.rules);
+        let tokens =
+            [width / side_step, height / side_step, frames / frame_step + 1].map(u64::from).iter().product::<u64>();
+        clip.options.guidance_scale.is_none_or(|scale| scale > 1.0)
+            && self.splits_above.is_some_and(|least| tokens > least)
+    }
 }
 
 /// The solver's state after `step_index` steps.
@@ -92,6 +127,7 @@ pub enum Notice {
     Steps {
         done: u32,
         total: u32,
+        skipped: u32,
     },
     Frames {
         done: u32,

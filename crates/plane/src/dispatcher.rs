@@ -116,12 +116,20 @@ impl Dispatcher {
     /// Reserves a route. With none to be had, a request that had begun waits, and a new one is refused.
     fn book(&mut self, ticket: Ticket, refusal: Option<Fault>) {
         let Some(session) = self.sessions.get(&ticket) else { return };
-        let route = match (self.route(session, session.rescue.is_some()), &session.rescue) {
+        let mut route = match (self.route(session, session.rescue.is_some()), &session.rescue) {
             (Ok(route), _) => route,
             (Err(_), Some(rescue)) if self.links.now() < rescue.deadline => return,
             (Err(_), Some(rescue)) => return self.fail(ticket, rescue.cause.clone()),
             (Err(fault), None) => return self.fail(ticket, refusal.unwrap_or(fault)),
         };
+        // Whatever ended the first attempt, the next does not depend on two replicas.
+        if let Some(session) = self.sessions.get_mut(&ticket).filter(|session| session.id.attempt == 0)
+            && let Some((leader, helper)) = replicas::pick_helper(&self.replicas, &session.legs, &route)
+        {
+            session.add_helper(leader);
+            self.traces.add_leg(ticket, &session.legs[leader].stage);
+            route.push(helper);
+        }
         if let Err(error) = self.reserve(ticket, &route) {
             self.fail(ticket, Fault::internal(error));
         }
@@ -153,6 +161,7 @@ impl Dispatcher {
             self.replicas.entry(booking.link).and_modify(|replica| replica.held -= 1);
             self.links.tell(booking.link, session.message(Body::Cancel));
         }
+        session.drop_helper();
         session.id.attempt = session.id.attempt.wrapping_add(1);
     }
 
@@ -180,7 +189,9 @@ impl Dispatcher {
         else {
             return self.fail(ticket, fault);
         };
-        session.avoid.push(culprit.link);
+        // A fault names a stage, so it does not say which of two replicas to avoid.
+        let is_shared = session.has_helper() && session.legs.last().is_some_and(|helper| helper.stage == *stage);
+        session.avoid.extend((!is_shared).then_some(culprit.link));
         if session.is_running() {
             let losses = 1 + session.bereaved.iter().filter(|&&other| other == leg).count();
             if losses > MAX_LOSSES {

@@ -29,7 +29,9 @@ mod transcript;
 mod wire;
 
 pub use chunk::{CHUNK_OVERHEAD, Chunk, Dtype, Ending, Finish, Mark, Measured, Payload, RawTensor};
-pub use clip::{Clip, ClipFile, ClipOptions, ClipProfile, Consumers, FrameFormat, Notice, Range, Snapshot};
+pub use clip::{
+    Clip, ClipFile, ClipOptions, ClipProfile, Consumers, FrameFormat, Notice, Preset, Range, Role, Snapshot,
+};
 pub use clock::{Micros, micros};
 pub use conversation::*;
 pub use desk::{Desk, Need, Order, Orders, Report, Work};

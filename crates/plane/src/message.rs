@@ -153,7 +153,7 @@ impl Message {
 
     /// The tensors that travel beside this message's header.
     pub(crate) fn tensors_mut(&mut self) -> &mut [RawTensor] {
-        use crate::Payload::{Bytes, Conditioning, Frames, Samples, Snapshot, Video};
+        use crate::Payload::{Branch, Bytes, Conditioning, Frames, Samples, Snapshot, Video};
         match self {
             Self::Request { body: Body::Data { chunk, .. }, .. } => match &mut chunk.payload {
                 Frames { frames: tensor, .. }
@@ -161,6 +161,7 @@ impl Message {
                 | Bytes(tensor)
                 | Video { frames: tensor, .. }
                 | Snapshot(crate::Snapshot { state: tensor, .. })
+                | Branch { tensor, .. }
                 | Conditioning { tensor, .. } => std::slice::from_mut(tensor),
                 _ => &mut [],
             },

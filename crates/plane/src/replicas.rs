@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::time::Instant;
 
-use crate::{Fault, Hello, Input, LinkId, Load, Vitals, wire};
+use crate::{Fault, Hello, Input, Leg, LinkId, Load, Vitals, wire};
 
 /// How many more requests than the least loaded replica the one that has a conversation's prefix may hold.
 const AFFINITY_SLACK: u32 = 1;
@@ -50,6 +50,19 @@ pub fn pick(replicas: &Replicas, Wish { stage, input, ticket, resumed, avoid }: 
     let (key, slack) = opening.map_or((ticket, 0), |opening| (opening, AFFINITY_SLACK));
     let near = roomy.into_iter().filter(|(_, replica)| load(replica) <= least.saturating_add(slack));
     near.max_by_key(|(_, replica)| hash((key, &replica.hello.address))).map(|(&link, _)| link).ok_or(Fault::busy(stage))
+}
+
+/// A leg of `route` whose steps can be split, and an idle replica to help it.
+pub fn pick_helper(replicas: &Replicas, legs: &[Leg], route: &[LinkId]) -> Option<(usize, LinkId)> {
+    legs.iter().zip(route).enumerate().find_map(|(index, (leg, leader))| {
+        let (clip, hello) = (leg.job.clip.as_ref()?, &replicas[leader].hello);
+        hello.clips.filter(|profile| profile.splits(clip))?;
+        let is_idle = |other: &Replica| other.held == 0 && other.load == Load::default();
+        let is_alike = |other: &Hello| other.stage == hello.stage && other.clips == hello.clips;
+        let (&helper, _) =
+            replicas.iter().find(|&(link, other)| link != leader && is_idle(other) && is_alike(&other.hello))?;
+        Some((index, helper))
+    })
 }
 
 /// What every turn of one conversation has in common.

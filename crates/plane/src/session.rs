@@ -7,7 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::inlet::Inlet;
 use crate::message::Body;
-use crate::{Chunk, ClipFile, Fault, Framing, Job, LinkId, Links, Message, Payload, RequestId, Span, Trace, micros};
+use crate::{
+    Chunk, ClipFile, Fault, Framing, Job, LinkId, Links, Message, Payload, RequestId, Role, Span, Trace, micros,
+};
 
 /// One stage's part in a request.
 #[derive(Clone, Debug)]
@@ -25,6 +27,10 @@ impl Leg {
     /// The only leg of its request.
     pub fn alone(stage: &str, job: Job) -> Self {
         Self { stage: stage.into(), job, feeds: Vec::new(), to_client: true }
+    }
+
+    fn cast(&mut self, role: Option<Role>) {
+        self.job.clip.iter_mut().for_each(|clip| clip.role = role);
     }
 
     /// Whether the least difference in what is encoded moves all the later bytes of its file.
@@ -100,6 +106,30 @@ impl Session {
 
     pub fn relies_on(&self, link: LinkId) -> bool {
         self.bookings.iter().any(|booking| booking.link == link && !booking.done)
+    }
+
+    /// Adds a last leg, which helps `leader`: it has the same input, and the two feed each other.
+    pub fn add_helper(&mut self, leader: usize) {
+        let (index, mut helper) =
+            (self.legs.len(), Leg { feeds: vec![leader], to_client: false, ..self.legs[leader].clone() });
+        self.legs.iter_mut().filter(|leg| leg.feeds.contains(&leader)).for_each(|leg| leg.feeds.push(index));
+        self.legs[leader].feeds.push(index);
+        self.legs[leader].cast(Some(Role::Leader));
+        helper.cast(Some(Role::Helper));
+        self.legs.push(helper);
+    }
+
+    pub fn has_helper(&self) -> bool {
+        self.legs.len() > self.progress.len()
+    }
+
+    pub fn drop_helper(&mut self) {
+        let count = self.progress.len();
+        self.legs.truncate(count);
+        for leg in &mut self.legs {
+            leg.feeds.retain(|&next| next < count);
+            leg.cast(None);
+        }
     }
 
     pub fn has_begun_a_brittle_file(&self) -> bool {

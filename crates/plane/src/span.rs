@@ -46,7 +46,7 @@ impl Kind {
     pub(crate) fn of(payload: &Payload) -> Self {
         match payload {
             Payload::Token { .. } => Self::Token,
-            Payload::Conditioning { .. } => Self::Conditioning,
+            Payload::Conditioning { .. } | Payload::Branch { .. } => Self::Conditioning,
             Payload::Frames { .. } => Self::Frames,
             Payload::Samples { .. } => Self::Samples,
             Payload::Video { .. } => Self::Video,

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::Context;
 
+use crate::chunk::Recipient;
 use crate::inlet::Inlet;
 use crate::message::{Body, Destination, LegIndex, Source};
 use crate::{
@@ -184,7 +185,12 @@ impl<W> Station<W> {
         chunk.making.made += self.links.clock_offset(visit.gateway);
         let mut spared = false;
         let sent = visit.outlets.iter_mut().try_for_each(|outlet| {
-            if !chunk.payload.is_for(outlet.to.address.is_none()) {
+            let recipient = match outlet.to.address {
+                None => Recipient::Gateway,
+                Some(_) if outlet.to.stage == self.hello.stage => Recipient::OwnStage,
+                Some(_) => Recipient::NextStage,
+            };
+            if !chunk.payload.is_for(recipient) {
                 spared = true;
                 outlet.spared = (outlet.spared.0 + 1, outlet.spared.1 + chunk.payload.cost());
                 return Ok(());

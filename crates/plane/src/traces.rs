@@ -75,6 +75,10 @@ impl Traces {
         self.keep > 0
     }
 
+    pub(crate) fn add_leg(&mut self, ticket: Ticket, stage: &str) {
+        self.records.entry(ticket).and_modify(|record| record.stages.push(stage.into()));
+    }
+
     pub(crate) fn attempt(&mut self, ticket: Ticket, attempt: Attempt) {
         self.records.entry(ticket).and_modify(|record| record.attempts.push(attempt));
     }

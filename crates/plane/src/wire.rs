@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Message, Micros, RequestId};
 
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 /// The largest frame: a header, or a fragment of a tensor. Sending one holds up its link for about a millisecond.
 pub const MAX_FRAME_BYTES: usize = 4 << 20;
 pub const MAX_TENSOR_BYTES: u64 = 1 << 30;

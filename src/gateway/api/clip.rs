@@ -1,11 +1,12 @@
 //! The fields that describe a clip or an image, wherever they stand.
 
 use models::rife::Interpolation;
-use plane::{Adjustment, Clip, ClipFile, ClipOptions, Fault, Size};
+use plane::{Adjustment, Clip, ClipFile, ClipOptions, Fault, Preset, Size};
 use serde_json::{Value, json};
 
 use super::Fields;
 use super::plan::Plan;
+use crate::gateway::Progress;
 
 const MAX_PROMPT_BYTES: usize = 32 << 10;
 pub const MAX_FPS: u32 = 120;
@@ -16,6 +17,7 @@ pub struct Description {
     pub size: Size,
     pub fps: u32,
     pub adjustments: Vec<Adjustment>,
+    pub preset: Preset,
 }
 
 impl Description {
@@ -23,11 +25,12 @@ impl Description {
         format!("{}x{}", self.size.width, self.size.height)
     }
 
-    pub fn to_json(&self, prompt_cut: bool) -> Value {
+    pub fn to_json(&self, progress: Progress) -> Value {
         let seconds = f64::from(self.size.frames) / f64::from(self.fps);
         json!({
             "size": self.dimensions(), "num_frames": self.size.frames, "fps": self.fps, "seconds": seconds.to_string(),
-            "adjustments": self.adjustments, "prompt_truncated": prompt_cut,
+            "adjustments": self.adjustments, "prompt_truncated": progress.prompt_cut, "preset": self.preset,
+            "skipped_steps": progress.skipped_steps,
         })
     }
 }
@@ -95,6 +98,11 @@ impl Plan<'_> {
         let (width, height) = read_sides(fields)?;
         let asked = ClipOptions { width, height, num_frames, ..ClipOptions::default() };
         let (size, adjustments) = profile.rules.fit(asked.size_or(profile.size))?;
+        let preset = match fields.take::<String>("preset")?.as_deref() {
+            None | Some("default") => Preset::Default,
+            Some("fast") => Preset::Fast,
+            Some(other) => return Err(fields.invalid("preset", format_args!("must be default or fast, got {other:?}"))),
+        };
         let options = ClipOptions {
             width: Some(size.width),
             height: Some(size.height),
@@ -106,14 +114,17 @@ impl Plan<'_> {
             guidance_scale: fields.take("guidance_scale")?,
             guidance_scale_2: fields.take("guidance_scale_2")?,
             boundary_ratio: fields.take("boundary_ratio")?,
+            preset,
+            cache_threshold: fields.take("cache_threshold")?,
+            max_skipped_steps: fields.take("max_skipped_steps")?,
             // The stage takes it from its sampling options.
             seed: 0,
         };
         fields.allow("true_cfg_scale", &[json!(1), json!(1.0)])?;
         fields.allow("num_outputs_per_prompt", &[json!(1)])?;
         let negative_prompt = read_text(fields, "negative_prompt")?;
-        self.clip = Some(Clip { options, negative_prompt, fps, interpolation, file, narrated });
-        let mut description = Description { size, fps, adjustments };
+        self.clip = Some(Clip { options, negative_prompt, fps, interpolation, file, narrated, role: None });
+        let mut description = Description { size, fps, adjustments, preset };
         if let Some((exponent, scale)) = interpolation {
             let interpolation = Interpolation::new(exponent, scale)?;
             (description.size.frames, description.fps) =

@@ -84,7 +84,7 @@ impl Completion {
             message["audio"] = self.audio(&file, &text);
         }
         if let Some(video) = &self.video {
-            message["video"] = video.to_json(reply.progress.prompt_cut);
+            message["video"] = video.to_json(reply.progress);
             message["video"]["data"] = BASE64_STANDARD.encode(&file).into();
         }
         let choice =
@@ -123,7 +123,7 @@ impl Completion {
             Event::Mark(Mark::Discarded(text)) => (json!({"discarded_tool_call": text}), None),
             Event::Mark(_) => return Bytes::new(),
             Event::Progress(progress) => {
-                let mut video = self.video.as_ref().map(|video| video.to_json(progress.prompt_cut)).unwrap_or_default();
+                let mut video = self.video.as_ref().map(|video| video.to_json(progress)).unwrap_or_default();
                 video["progress"] = progress.percent.into();
                 (json!({"video": video}), None)
             }

@@ -57,7 +57,7 @@ pub async fn handle(
             .flat_map(|leg| &mut leg.job.sampling.seed)
             .for_each(|seed| *seed = seed.wrapping_add(index));
         let mut reply = gateway.open(if index == 0 { *origin } else { origin.sibling() }, itinerary).await?;
-        reply.collect(|_| Ok(())).await.map(|(_, image, _)| (image, reply.progress.prompt_cut))
+        reply.collect(|_| Ok(())).await.map(|(_, image, _)| (image, reply.progress))
     };
     let mut images = try_join_all((0..count).map(generate)).await?;
     if as_file {
@@ -66,6 +66,7 @@ pub async fn handle(
     let data: Vec<_> = images.iter().map(|(image, _)| json!({"b64_json": BASE64_STANDARD.encode(image)})).collect();
     Ok(HttpResponse::Ok().json(json!({
         "created": unix_time(), "data": data, "output_format": format, "size": description.dimensions(),
-        "prompt_truncated": images[0].1,
+        "prompt_truncated": images[0].1.prompt_cut, "preset": description.preset,
+        "skipped_steps": images.iter().map(|(_, progress)| progress.skipped_steps).max(),
     })))
 }

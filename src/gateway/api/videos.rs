@@ -59,9 +59,7 @@ pub async fn sync(
     let mut reply = gateway.open(*origin, itinerary).await?;
     reply.await_file().await?;
     let mut response = HttpResponse::Ok();
-    response
-        .content_type(content_type)
-        .insert_header(("x-video", description.to_json(reply.progress.prompt_cut).to_string()));
+    response.content_type(content_type).insert_header(("x-video", description.to_json(reply.progress).to_string()));
     Ok(respond(response, reply, file_bytes, Err))
 }
 
@@ -75,7 +73,7 @@ pub async fn create(
     fields.allow("response_format", &[json!("mp4")])?;
     let Request { itinerary, description, model, prompt } = Request::read(&gateway, fields, ClipFile::Mp4).await?;
     let (reply, id) = (gateway.open(*origin, itinerary).await?, format!("video_{}", origin.id()));
-    let mut facts = description.to_json(false);
+    let mut facts = description.to_json(reply.progress);
     (facts["model"], facts["prompt"]) = (model.into(), prompt.into());
     gateway.jobs.start(&id, facts, reply).map_err(Fault::internal)?;
     retrieve(gateway, id.into()).await
@@ -96,6 +94,7 @@ fn describe(job: &Job) -> Value {
         ("status", json!(status)),
         ("progress", json!(progress)),
         ("prompt_truncated", json!(job.progress.prompt_cut)),
+        ("skipped_steps", json!(job.progress.skipped_steps)),
         ("error", json!(error)),
         ("created_at", json!(job.created_at)),
         ("completed_at", json!(job.outcome.as_ref().map(|outcome| outcome.at))),

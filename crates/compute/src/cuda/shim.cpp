@@ -1,6 +1,8 @@
 // The parts of libtorch that tch does not bind. Each call returns null, or an error message.
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <ATen/ops/_addmm_activation.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -37,6 +39,11 @@ CALL(release_cached_memory, (int), c10::cuda::CUDACachingAllocator::emptyCache()
 CALL(prioritize, (int level), c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(-level)))
 CALL(current_stream, (void **stream), *stream = c10::cuda::getCurrentCUDAStream().stream())
 CALL(copy_without_waiting, (at::Tensor *to, at::Tensor *from), to->copy_(*from, true))
+CALL(compute_major, (int *major),
+     C10_CUDA_CHECK(cudaDeviceGetAttribute(major, cudaDevAttrComputeCapabilityMajor, c10::cuda::current_device())))
+CALL(product_and_gelu, (at::Tensor **in, at::Tensor *out), *out = at::_addmm_activation(*in[0], *in[1], *in[2], 1, 1, true))
+CALL(cudnn_attention, (at::Tensor **qkv, at::Tensor *mixed),
+     *mixed = std::get<0>(at::_scaled_dot_product_cudnn_attention(*qkv[0], *qkv[1], *qkv[2], {}, false)))
 
 CALL(event_record, (cudaEvent_t *event), {
   C10_CUDA_CHECK(cudaEventCreateWithFlags(event, cudaEventDisableTiming));

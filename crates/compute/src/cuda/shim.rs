@@ -83,6 +83,33 @@ pub fn copy_without_waiting(to: &Tensor, from: &Tensor) -> Result<()> {
     unsafe { call_as(c"copy_without_waiting", |copy: OnTwo| copy(to.as_ptr().cast(), from.as_ptr().cast())) }
 }
 
+/// Of this thread's device.
+pub fn is_hopper_or_later() -> bool {
+    let mut major: c_int = 0;
+    // SAFETY: it writes one int.
+    unsafe { call(c"compute_major", &raw mut major) }.expect("the thread has claimed a device");
+    major >= 9
+}
+
+/// Panics on failure, as an operation of tch's would.
+fn operate(name: &CStr, operands: [&Tensor; 3]) -> Tensor {
+    let (operands, mut result) = (operands.map(Tensor::as_ptr), Tensor::new());
+    // SAFETY: tch's handles point to `at::Tensor`s. It reads three, and assigns to one that nothing else holds.
+    unsafe { call_as(name, |function: OnTwo| function(operands.as_ptr().cast(), result.as_mut_ptr().cast())) }
+        .unwrap_or_else(|error| panic!("{error:#}"));
+    result
+}
+
+/// cuBLAS applies the tanh form of GELU as it writes the product. tch's own binding passes its flag for GELU as `beta`.
+pub fn product_and_gelu(x: &Tensor, matrix: &Tensor, bias: &Tensor) -> Tensor {
+    operate(c"product_and_gelu", [bias, x, &matrix.tr()])
+}
+
+/// ATen itself never chooses cuDNN's attention in this process: see `claim_stream` in the shim.
+pub fn cudnn_attention(qkv: [&Tensor; 3]) -> Tensor {
+    operate(c"cudnn_attention", qkv)
+}
+
 /// An object of the shim's, freed by the function that it names.
 struct Handle(*mut c_void, &'static CStr);
 

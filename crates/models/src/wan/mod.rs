@@ -9,6 +9,7 @@ mod denoiser;
 mod plan;
 mod prompt;
 mod size;
+mod skipping;
 mod solver;
 mod stages;
 mod transformer;

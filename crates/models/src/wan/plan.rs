@@ -2,10 +2,12 @@
 
 use std::ops::RangeInclusive;
 
-use plane::{Adjustment, Fault, Size};
+use compute::Precision;
+use plane::{Adjustment, Fault, Preset, Size};
 
 use super::config::PATCH;
-use super::solver::{Schedule, TRAINING_STEPS};
+use super::skipping::{Residuals, Skipping};
+use super::solver::{Schedule, SolverState, TRAINING_STEPS};
 use super::{Config, Options};
 
 /// The defaults are those of diffusers.
@@ -13,6 +15,8 @@ const DEFAULT_SIZE: Size = Size { width: 832, height: 480, frames: 81 };
 const DEFAULT_STEPS: u32 = 50;
 const DEFAULT_GUIDANCE: f64 = 5.0;
 const MAX_STEPS: usize = 1000;
+
+const DEFAULT_CACHE_THRESHOLD: f64 = 0.05;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -25,6 +29,8 @@ pub struct Plan {
     /// The second transformer runs below this timestep.
     boundary: f64,
     pub(super) seed: u64,
+    pub(super) precision: Precision,
+    pub(super) skipping: Option<Skipping>,
 }
 
 impl Plan {
@@ -45,10 +51,18 @@ impl Plan {
         self.guidance.is_some()
     }
 
-    /// The rows that one step sends through the transformer.
+    /// The rows that one prompt sends through the transformer.
+    pub(super) fn pass_tokens(&self) -> u64 {
+        (self.latent_shape[1..].iter().product::<i64>() / (PATCH * PATCH)) as u64
+    }
+
     pub fn step_tokens(&self) -> u64 {
-        let tokens = self.latent_shape[1..].iter().product::<i64>() / (PATCH * PATCH);
-        tokens as u64 * if self.is_guided() { 2 } else { 1 }
+        self.pass_tokens() * if self.is_guided() { 2 } else { 1 }
+    }
+
+    /// How many times the size of the latents a snapshot is.
+    pub(super) fn saved_parts(&self) -> i64 {
+        SolverState::PARTS + self.skipping.map_or(0, |_| Residuals::PARTS)
     }
 
     pub(super) fn transformer_at(&self, step: usize) -> usize {
@@ -83,6 +97,19 @@ impl Config {
         if first <= 1.0 && second.is_some_and(|second| second > 1.0) {
             return Err(Fault::invalid("guidance_scale_2", "has no effect unless `guidance_scale` is above 1"));
         }
+        let is_fast = options.preset == Preset::Fast;
+        let threshold = within("cache_threshold", options.cache_threshold, 0.0..=1000.0)?;
+        for (param, given) in
+            [("cache_threshold", threshold.is_some()), ("max_skipped_steps", options.max_skipped_steps.is_some())]
+        {
+            if given && !is_fast {
+                return Err(Fault::invalid(param, "has no effect unless `preset` is fast"));
+            }
+        }
+        let skipping = Skipping {
+            threshold: threshold.unwrap_or(DEFAULT_CACHE_THRESHOLD),
+            most_steps: options.max_skipped_steps.unwrap_or(u32::MAX),
+        };
         Ok(Plan {
             size,
             adjustments,
@@ -91,6 +118,8 @@ impl Config {
             guidance: (first > 1.0).then_some([first, second.unwrap_or(first)]),
             boundary: TRAINING_STEPS * ratio.or(self.index.boundary_ratio).unwrap_or(0.0),
             seed: options.seed,
+            precision: if is_fast { Precision::Fp8 } else { Precision::Full },
+            skipping: is_fast.then_some(skipping),
         })
     }
 

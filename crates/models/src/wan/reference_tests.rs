@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use compute::{Checkpoint, Placement};
+use compute::{Checkpoint, Placement, Precision};
 use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 
 use super::testing::{Pipeline, distance};
 use super::transformer::Transformer;
-use super::{Config, Options, Size, TextEncoder, Vae};
+use super::{Config, Denoiser, Options, Size, TextEncoder, Vae};
+use crate::Spec;
 use crate::files::{read_json, reference};
+use crate::video::Consumers;
 
 fn matches_diffusers(set: &str, placement: Placement) {
     let Some(folder) = reference(&format!("fixtures/{set}")) else { return };
@@ -25,7 +27,7 @@ fn matches_diffusers(set: &str, placement: Placement) {
         let mut denoising = pipeline.begin(&options, prompts);
         // Only a freshly generated set has the first step's predictions.
         if expected.contains_key("noise_pred") {
-            let velocities = pipeline.denoiser.predict(&mut [&mut denoising]).remove(0).unbind(0);
+            let velocities = pipeline.denoiser.predict(&mut [&mut denoising]).remove(0);
             for (velocity, key) in velocities.iter().zip(["noise_pred", "negative_noise_pred"]) {
                 let error = distance(velocity, &expected[key]);
                 assert!(error <= 8e-5, "{name}: `{key}` is off by {error:e}");
@@ -61,6 +63,41 @@ fn cuda_in_f32_matches_diffusers() {
     let placement = Placement::new(Device::Cuda(0), Some(false)).unwrap();
     placement.claim_thread(1).unwrap();
     ["wan-a", "wan-b", "wan-c"].into_iter().for_each(|set| matches_diffusers(set, placement));
+}
+
+/// `benches/wan_reference.py` writes the set.
+#[test]
+#[ignore = "needs a GPU"]
+fn at_the_published_size_bf16_is_as_close_to_f32_as_in_diffusers() {
+    let placement = Placement::new(Device::Cuda(0), Some(true)).unwrap();
+    placement.claim_thread(1).unwrap();
+    let Some(path) = reference("fixtures/wan-published") else { return };
+    let cases: HashMap<_, _> = Tensor::read_safetensors(path.join("cases.safetensors")).unwrap().into_iter().collect();
+    let (config, spec) =
+        (Config::read(&path).unwrap(), Spec { path, placement, random_weights: false, cache_tokens: 0 });
+    let error = |part: &str, result: &Tensor| {
+        let exact = &cases[&format!("{part} f32")];
+        ((result.to(Device::Cpu) - exact).norm() / exact.norm()).double_value(&[])
+    };
+
+    let transformer = Denoiser::load(&spec, &config).unwrap().transformers.remove(0);
+    let (latents, text) =
+        (cases["latents"].to(placement.device), transformer.read(&placement.activation(&cases["text"])));
+    let timestep = Tensor::from_slice(&[500f32]).to(placement.device);
+    let [velocity, in_fp8] = [Precision::Full, Precision::Fp8]
+        .map(|precision| transformer.forward(&latents, &timestep, &[&text], precision));
+    println!("transformer in fp8: off by {:.2e}", error("transformer", &in_fp8));
+
+    let vae = Vae::load(&spec, &config).unwrap();
+    let mut decoding = vae.begin(&latents.get(0).narrow(1, 0, 3)).unwrap();
+    let frames = [(); 3].map(|()| vae.step(&mut decoding).unwrap().prepare(false, Consumers::default(), || ()));
+    let frames = Tensor::cat(&frames.map(|prepared| prepared.unwrap().0.into_parts().1), 2);
+
+    for (part, result) in [("transformer", velocity), ("vae", frames)] {
+        let (ours, theirs) = (error(part, &result), error(part, &cases[&format!("{part} bf16")]));
+        println!("{part} in bf16: off by {ours:.2e}, and in diffusers by {theirs:.2e}");
+        assert!(ours <= theirs);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! On tiny models with random weights.
 
-use compute::{Noise, Placement};
+use compute::{Noise, Placement, Precision};
 use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
 use tempfile::TempDir;
@@ -55,19 +55,62 @@ fn plan(newer: bool, changes: Value) -> Result<Plan, plane::Fault> {
     Config::read(files(newer).path()).unwrap().plan(&options(changes))
 }
 
+/// Every step that may be skipped is.
+fn eager(steps: u32) -> Value {
+    json!({"preset": "fast", "cache_threshold": 1000, "num_inference_steps": steps})
+}
+
 #[test]
 fn a_request_resumed_at_any_step_ends_with_the_same_bits() {
-    let (pipeline, options) = (tiny(true), options(json!({"guidance_scale_2": 2.0})));
-    let (whole, mut request) = (pipeline.finish(pipeline.begin(&options, PROMPTS)), pipeline.begin(&options, PROMPTS));
-    assert_eq!([0, 5].map(|step| request.plan().transformer_at(step)), [0, 1]);
-    while !request.is_done() {
-        let (plan, step, saved) = (request.plan().clone(), request.step_index(), request.save());
-        pipeline.denoiser.step(&mut [&mut request]).unwrap();
-        let sent = crate::wire::Outgoing::start(saved).unwrap().finish().unwrap();
-        let saved = crate::wire::receive(&sent, Kind::Float, &plan.latent_shape).unwrap();
-        let resumed = pipeline.denoiser.resume(plan, &pipeline.embed(&PROMPTS), step, &saved).unwrap();
-        assert!(pipeline.finish(resumed).equal(&whole), "from step {step}");
+    let pipeline = tiny(true);
+    for options in [json!({"guidance_scale_2": 2.0}), eager(10)].map(options) {
+        let (whole, mut request) =
+            (pipeline.finish(pipeline.begin(&options, PROMPTS)), pipeline.begin(&options, PROMPTS));
+        assert_eq!([0, 5].map(|step| request.plan().transformer_at(step)), [0, 1]);
+        while !request.is_done() {
+            let (plan, step, saved) = (request.plan().clone(), request.step_index(), request.save());
+            let skipped = request.skipped_steps();
+            pipeline.denoiser.step(&mut [&mut request]).unwrap();
+            let sent = crate::wire::Outgoing::start(saved).unwrap().finish().unwrap();
+            let saved = crate::wire::receive(&sent, Kind::Float, &plan.latent_shape).unwrap();
+            let resumed = pipeline.denoiser.resume(plan, &pipeline.embed(&PROMPTS), step, &saved).unwrap();
+            assert_eq!(resumed.skipped_steps(), skipped);
+            assert!(pipeline.finish(resumed).equal(&whole), "from step {step}");
+        }
     }
+}
+
+/// The steps that the cache serves, and the latents.
+fn skips(pipeline: &Pipeline, changes: Value) -> (Vec<usize>, Tensor) {
+    let (mut request, mut skipped) = (pipeline.begin(&options(changes), PROMPTS), Vec::new());
+    while !request.is_done() {
+        skipped.extend(request.skips().then_some(request.step_index()));
+        pipeline.denoiser.step(&mut [&mut request]).unwrap();
+    }
+    assert_eq!(request.skipped_steps() as usize, skipped.len());
+    (skipped, request.latents().unwrap())
+}
+
+#[test]
+fn the_cache_never_skips_the_first_fifth_the_last_step_or_a_transformers_first() {
+    assert_eq!(skips(&tiny(false), eager(15)).0, Vec::from_iter(3..14));
+    assert_eq!(skips(&tiny(true), eager(10)).0, [2, 3, 4, 6, 7, 8]);
+    assert_eq!(skips(&tiny(false), eager(4)).0, [2]);
+    let mut capped = eager(15);
+    capped["max_skipped_steps"] = json!(2);
+    assert_eq!(skips(&tiny(false), capped).0, [3, 4]);
+}
+
+#[test]
+fn a_higher_threshold_skips_more_and_strays_further() {
+    let pipeline = tiny(false);
+    let exact = skips(&pipeline, json!({"num_inference_steps": 40})).1;
+    let [none, some, many] = [0.0, 0.5, 5.0].map(|threshold| {
+        let changes = json!({"preset": "fast", "cache_threshold": threshold, "num_inference_steps": 40});
+        let (skipped, latents) = skips(&pipeline, changes);
+        (skipped.len(), distance(&latents, &exact))
+    });
+    assert!(none == (0, 0.0) && 0 < some.0 && some.0 < many.0 && some.1 < many.1, "{some:?} {many:?}");
 }
 
 #[test]
@@ -76,10 +119,11 @@ fn requests_batch_at_different_steps_and_match_their_solo_runs() {
     let requests = [
         (options(json!({})), PROMPTS),
         (options(json!({"seed": 4, "guidance_scale": 1.0})), ["rain on a tin roof at night", ""]),
+        (options(eager(5)), PROMPTS),
         (options(json!({"seed": 5, "sigmas": [0.9, 0.5, 0.2]})), ["fog", ""]),
     ];
     let mut states: Vec<_> = requests.iter().map(|(options, prompts)| pipeline.begin(options, *prompts)).collect();
-    for turn in 0..8 {
+    for turn in 0..9 {
         let mut batch: Vec<_> = states.iter_mut().take(1 + turn / 2).filter(|state| !state.is_done()).collect();
         pipeline.denoiser.step(&mut batch).unwrap();
     }
@@ -114,8 +158,9 @@ fn folded_padding_is_the_same_as_padding() {
     let (pipeline, latents) = (tiny(false), Noise::new(0).normal(&[1, 4, 2, 4, 4]));
     let (transformer, text) = (&pipeline.denoiser.transformers[0], pipeline.embed(&PROMPTS).remove(0));
     let padded = text.constant_pad_nd([0, 0, 0, TEXT_ROWS - text.size()[0]]);
-    let [folded, whole] = [text, padded]
-        .map(|text| transformer.forward(&latents, &Tensor::from_slice(&[500f32]), &[&transformer.read(&text)]));
+    let [folded, whole] = [text, padded].map(|text| {
+        transformer.forward(&latents, &Tensor::from_slice(&[500f32]), &[&transformer.read(&text)], Precision::Full)
+    });
     assert!(distance(&folded, &whole) < 1e-5);
 }
 
@@ -175,6 +220,9 @@ fn a_bad_or_idle_option_is_refused_by_name() {
         (false, "guidance_scale_2", json!({"guidance_scale_2": 2})),
         (false, "boundary_ratio", json!({"boundary_ratio": 0.5})),
         (true, "guidance_scale_2", json!({"guidance_scale": 1, "guidance_scale_2": 2})),
+        (false, "cache_threshold", json!({"cache_threshold": 0.1})),
+        (false, "cache_threshold", json!({"preset": "fast", "cache_threshold": -1})),
+        (false, "max_skipped_steps", json!({"max_skipped_steps": 1})),
         (true, "width", json!({"width": 48})),
     ] {
         assert_eq!(plan(newer, changes).unwrap_err().kind, plane::FaultKind::Invalid { param: param.into() });

@@ -3,7 +3,7 @@
 //! Under bf16, the timestep embedding, layer norms, modulation, rotation and gated sums are computed in f32.
 
 use anyhow::Result;
-use compute::{Linear, Placement, RmsNorm, Weights};
+use compute::{Linear, Placement, Precision, RowNorm, Sum, Then, Weights, attend_in_bulk};
 use tch::{Kind, Tensor};
 
 use super::TEXT_ROWS;
@@ -36,8 +36,9 @@ struct Block {
 }
 
 struct Attention {
-    query_norm: RmsNorm,
-    key_norm: RmsNorm,
+    /// The scales of RMS norms that span all heads.
+    query_norm: Tensor,
+    key_norm: Tensor,
     out: Linear,
 }
 
@@ -82,10 +83,11 @@ impl Transformer {
     pub fn read(&self, embeddings: &Tensor) -> Text {
         let tokens = embeddings.size()[0];
         let padding = TEXT_ROWS - tokens;
-        let text = mlp(&self.text, &embeddings.constant_pad_nd([0, 0, 0, padding.min(1)]).unsqueeze(0));
+        let text = Precision::Full.mlp(&self.text, &embeddings.constant_pad_nd([0, 0, 0, padding.min(1)]));
         let keys_and_values = |block: &Block| {
-            let halves = project(&block.cross_key_value, &text).chunk(2, 2);
-            [&norm(&block.cross.key_norm, &halves[0]), &halves[1]].map(|x| self.heads(x).contiguous())
+            let halves = block.cross_key_value.forward(&text).unsqueeze(0).chunk(2, 2);
+            [&self.norm(&block.cross.key_norm, &halves[0], Then::Nothing), &halves[1]]
+                .map(|x| self.heads(x).contiguous())
         };
         // Softmax ignores a common term, so the other rows take up the error of rounding this one to bf16.
         let exact = (padding.max(1) as f64).ln();
@@ -99,7 +101,7 @@ impl Transformer {
 
     /// Takes f32 latents `[batch, channels, frames, height, width]` to their velocities. Each has its own timestep
     /// and text.
-    pub fn forward(&self, latents: &Tensor, timesteps: &Tensor, texts: &[&Text]) -> Tensor {
+    pub fn forward(&self, latents: &Tensor, timesteps: &Tensor, texts: &[&Text], precision: Precision) -> Tensor {
         let (batch, channels, frames, height, width) = latents.size5().expect("latents have five axes");
         let (rows, columns) = (height / PATCH, width / PATCH);
         let patches =
@@ -109,17 +111,18 @@ impl Transformer {
         let modulation = self.time_modulation.forward(&time.silu()).view([batch, 6, -1]);
         let rotation = self.rotation([frames, rows, columns]);
 
-        let mut x = project(&self.patches, &patches);
+        let mut x = Sum::from(project(&self.patches, &patches));
         for (index, block) in self.blocks.iter().enumerate() {
-            let terms = (&block.table + &modulation).chunk(6, 1);
-            let input = modulate(&x, &terms[0], &terms[1], self.config.eps);
-            x = gated_sum(&x, &self.attend_to_self(block, &input, &rotation), &terms[2]);
-            x = self.attend_to_text(index, &x, texts);
-            let input = modulate(&x, &terms[3], &terms[4], self.config.eps);
-            x = gated_sum(&x, &mlp(&block.mlp, &input), &terms[5]);
+            let terms = terms(&block.table, &modulation);
+            let input = self.modulate(&mut x, &terms[0], &(&terms[1] + 1.0));
+            x.add(self.attend_to_self(block, &input, &rotation, precision), Some(&terms[2]));
+            let input = self.modulate(&mut x, &block.cross_norm[1], &block.cross_norm[0]);
+            x.add(self.attend_to_text(index, &input, texts), None);
+            let input = self.modulate(&mut x, &terms[3], &(&terms[4] + 1.0));
+            x.add(by_rows(&input, |rows| precision.mlp(&block.mlp, rows)), Some(&terms[5]));
         }
-        let terms = (&self.final_table + time.unsqueeze(1)).chunk(2, 1);
-        let patches = project(&self.out, &modulate(&x, &terms[0], &terms[1], self.config.eps)).to_kind(Kind::Float);
+        let terms = terms(&self.final_table, &time.unsqueeze(1));
+        let patches = project(&self.out, &self.modulate(&mut x, &terms[0], &(&terms[1] + 1.0))).to_kind(Kind::Float);
         let patches = patches.reshape([batch, frames, rows, columns, PATCH, PATCH, channels]);
         patches.permute([0, 6, 1, 2, 4, 3, 5]).reshape_as(latents)
     }
@@ -132,7 +135,7 @@ impl Transformer {
         self.placement.activation(&self.time[1].forward(&hidden.silu()))
     }
 
-    /// Complex `[tokens, 1, dim / 2]`. A head's pairs of channels turn with time, then height, then width.
+    /// Cosines and sines, `[tokens, 1, dim / 2, 2]`. A head's pairs of channels turn with time, then height, then width.
     fn rotation(&self, grid: [i64; 3]) -> Tensor {
         let (dim, options) = (self.config.attention_head_dim, (Kind::Double, self.placement.device));
         let positions = Tensor::meshgrid_indexing(&grid.map(|size| Tensor::arange(size, options)), "ij");
@@ -140,7 +143,7 @@ impl Transformer {
             position.reshape([-1, 1, 1]) * (Tensor::arange(pairs, options) * (-MAX_PERIOD.ln() / pairs as f64)).exp()
         });
         let angles = Tensor::cat(&angles.collect::<Vec<_>>(), 2);
-        Tensor::complex(&angles.cos().to_kind(Kind::Float), &angles.sin().to_kind(Kind::Float))
+        Tensor::stack(&[angles.cos(), angles.sin()], 3).to_kind(Kind::Float)
     }
 
     /// `[batch, heads, tokens, dim]`, as a view.
@@ -148,23 +151,33 @@ impl Transformer {
         x.unflatten(2, [self.config.num_attention_heads, -1]).transpose(1, 2)
     }
 
-    fn attend_to_self(&self, block: &Block, x: &Tensor, rotation: &Tensor) -> Tensor {
-        let qkv = project(&block.qkv, x).chunk(3, 2);
-        let queries = self.heads(&norm_and_rotate(&block.own.query_norm, &qkv[0], rotation));
-        let keys = self.heads(&norm_and_rotate(&block.own.key_norm, &qkv[1], rotation));
+    fn modulate(&self, x: &mut Sum, shift: &Tensor, scale: &Tensor) -> Tensor {
+        x.norm(RowNorm { scale, shift: Some(shift), epsilon: self.config.eps, then: Then::Nothing })
+    }
+
+    fn norm(&self, scale: &Tensor, x: &Tensor, then: Then) -> Tensor {
+        Sum::from(x.shallow_clone()).norm(RowNorm { scale, shift: None, epsilon: self.config.eps, then })
+    }
+
+    fn attend_to_self(&self, block: &Block, x: &Tensor, rotation: &Tensor, precision: Precision) -> Tensor {
+        let qkv = by_rows(x, |rows| precision.product(&block.qkv, rows)).chunk(3, 2);
+        let queries = self.heads(&self.norm(&block.own.query_norm, &qkv[0], Then::Rotate(rotation)));
+        let keys = self.heads(&self.norm(&block.own.key_norm, &qkv[1], Then::Rotate(rotation)));
         project(&block.own.out, &attend([&queries, &keys, &self.heads(&qkv[2])], None))
     }
 
-    /// Adds to `x`. Texts differ in length, so each has its own attention, which no neighbour can change.
+    /// Texts differ in length, so each has its own attention, which no neighbour can change.
     fn attend_to_text(&self, index: usize, x: &Tensor, texts: &[&Text]) -> Tensor {
         let block = &self.blocks[index];
-        let input = layer_norm(x, Some(&block.cross_norm), self.config.eps).to_kind(x.kind());
-        let queries = self.heads(&norm(&block.cross.query_norm, &project(&block.cross_query, &input)));
+        let queries = self.heads(&self.norm(&block.cross.query_norm, &project(&block.cross_query, x), Then::Nothing));
         let mixed = queries.split(1, 0).into_iter().zip(texts).map(|(queries, text)| {
             let [keys, values] = &text.blocks[index];
             attend([&queries, keys, values], Some(&text.bias))
         });
-        x + project(&block.cross.out, &Tensor::cat(&mixed.collect::<Vec<_>>(), 0))
+        match &mixed.collect::<Vec<_>>()[..] {
+            [only] => project(&block.cross.out, only),
+            several => project(&block.cross.out, &Tensor::cat(several, 0)),
+        }
     }
 }
 
@@ -173,8 +186,8 @@ impl Block {
         let (own, cross) = (weights.at("attn1"), weights.at("attn2"));
         let attention = |weights: &Weights| -> Result<_> {
             Ok(Attention {
-                query_norm: RmsNorm::load(&weights.at("norm_q"), width, config.eps)?,
-                key_norm: RmsNorm::load(&weights.at("norm_k"), width, config.eps)?,
+                query_norm: weights.get_as("norm_q.weight", &[width], Kind::Float)?,
+                key_norm: weights.get_as("norm_k.weight", &[width], Kind::Float)?,
                 out: linear(weights, "to_out.0", width, width)?,
             })
         };
@@ -195,40 +208,20 @@ impl Block {
     }
 }
 
+fn by_rows(x: &Tensor, map: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
+    map(&x.flatten(0, 1)).unflatten(0, &x.size()[..2])
+}
+
 fn project(layer: &Linear, x: &Tensor) -> Tensor {
-    layer.forward(&x.flatten(0, 1)).unflatten(0, &x.size()[..2])
+    by_rows(x, |rows| layer.forward(rows))
 }
 
-fn mlp([up, down]: &[Linear; 2], x: &Tensor) -> Tensor {
-    project(down, &project(up, x).gelu_("tanh"))
-}
-
-/// It spans all heads.
-fn norm(norm: &RmsNorm, x: &Tensor) -> Tensor {
-    norm.forward(&x.flatten(0, 1)).view_as(x)
-}
-
-fn norm_and_rotate(weights: &RmsNorm, x: &Tensor, rotation: &Tensor) -> Tensor {
-    let pairs = norm(weights, x).to_kind(Kind::Float).unflatten(2, [-1, rotation.size()[2], 2]).view_as_complex();
-    (pairs * rotation).view_as_real().flatten(2, -1).to_kind(x.kind())
-}
-
-/// The result is f32.
-fn layer_norm(x: &Tensor, affine: Option<&[Tensor; 2]>, epsilon: f64) -> Tensor {
-    let [weight, bias] = [0, 1].map(|index| affine.map(|affine| &affine[index]));
-    x.to_kind(Kind::Float).layer_norm([x.size()[2]], weight, bias, epsilon, false)
-}
-
-fn modulate(x: &Tensor, shift: &Tensor, scale: &Tensor, epsilon: f64) -> Tensor {
-    shift.addcmul(&layer_norm(x, None, epsilon), &(scale + 1.0)).to_kind(x.kind())
-}
-
-fn gated_sum(x: &Tensor, update: &Tensor, gate: &Tensor) -> Tensor {
-    x.addcmul(update, gate).to_kind(x.kind())
+/// Each row of `table` plus each sequence's own, as a contiguous `[batch, 1, width]`.
+fn terms(table: &Tensor, own: &Tensor) -> Vec<Tensor> {
+    (table + own).transpose(0, 1).unsqueeze(2).contiguous().unbind(0)
 }
 
 /// Takes heads to `[batch, tokens, width]`.
-fn attend([queries, keys, values]: [&Tensor; 3], bias: Option<&Tensor>) -> Tensor {
-    let mixed = Tensor::scaled_dot_product_attention(queries, keys, values, bias, 0.0, false, None, false);
-    mixed.transpose(1, 2).contiguous().flatten(2, 3)
+fn attend(qkv: [&Tensor; 3], bias: Option<&Tensor>) -> Tensor {
+    attend_in_bulk(qkv, bias).transpose(1, 2).contiguous().flatten(2, 3)
 }

@@ -40,10 +40,14 @@ pub fn status(word: &str) -> Value {
     record([("status", one_of([word]))])
 }
 
+fn shortcuts() -> Vec<(&'static str, Value)> {
+    vec![("prompt_truncated", flag()), ("preset", one_of(["default", "fast"])), ("skipped_steps", integer())]
+}
+
 fn clip() -> Vec<(&'static str, Value)> {
     let adjustment = mixed([("param", text())], [counts(["requested", "used"])]);
-    let notes = vec![("adjustments", list(adjustment)), ("prompt_truncated", flag())];
-    [texts(["size", "seconds"]), counts(["num_frames", "fps"]), notes].concat()
+    [texts(["size", "seconds"]), counts(["num_frames", "fps"]), vec![("adjustments", list(adjustment))], shortcuts()]
+        .concat()
 }
 
 fn completion(object: &str, choice: Vec<(&str, Value)>) -> Value {
@@ -108,8 +112,8 @@ pub fn transcript_event() -> Value {
 
 pub fn images() -> Value {
     let data = list(record([("b64_json", base64())]));
-    let fields = [("created", integer()), ("data", data), ("prompt_truncated", flag())];
-    mixed(fields, [texts(["output_format", "size"])]).named("Images")
+    let fields = [("created", integer()), ("data", data)];
+    mixed(fields, [texts(["output_format", "size"]), shortcuts()]).named("Images")
 }
 
 pub fn job() -> Value {

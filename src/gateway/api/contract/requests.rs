@@ -97,6 +97,9 @@ fn picture() -> Vec<Field<'static>> {
         ("guidance_scale", within(0.0..=100.0), "Above 1, the negative prompt is used."),
         ("guidance_scale_2", within(0.0..=100.0), "The scale for a model's second transformer."),
         ("boundary_ratio", within(0.0..=1.0), "Where a model's second transformer takes over."),
+        ("preset", one_of(["default", "fast"]), "`fast` takes shortcuts that change the pixels."),
+        ("cache_threshold", within(0.0..=1000.0), "Under `fast`, a higher one skips more steps, and 0 skips none."),
+        ("max_skipped_steps", integer(), "Under `fast`, the most steps that are skipped."),
         neutral("true_cfg_scale", [1]),
         neutral("num_outputs_per_prompt", [1]),
     ]

@@ -2,62 +2,70 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use plane::{
-    CHUNK_OVERHEAD, ClipProfile, Fault, Intake, MAX_TENSOR_BYTES, Need, Payload, Profile, RawTensor, Snapshot, Work,
+    CHUNK_OVERHEAD, ClipProfile, Fault, Intake, MAX_TENSOR_BYTES, Need, Payload, Profile, RawTensor, Role, Snapshot,
+    Work,
 };
 use serde::Deserialize;
 use tch::{Device, Kind, Tensor};
 
+use super::split::Split;
 use crate::wan::config::PATCH;
 use crate::wan::solver::SolverState;
 use crate::wan::{Config, Denoiser, Denoising, Plan};
-use crate::{Course, Denoise, Diffusion, Model, Options, Spec, wire};
+use crate::{Course, Denoise, Diffusion, Model, Options, Output, Spec, wire};
 
 /// Twice what A14B needs at 1280x720x81.
 const MAX_STEP_TOKENS: u64 = 320_000;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Limits {
+struct Settings {
     max_step_tokens: Option<u64>,
     batch_tokens: Option<u64>,
+    #[serde(default)]
+    split_guidance: bool,
 }
 
 pub struct DiffusionStage {
     config: Config,
     denoiser: Denoiser,
     max_step_tokens: u64,
-    batch_tokens: u64,
+    split_guidance: bool,
 }
 
 pub struct Request {
     plan: Plan,
     snapshot: Option<Snapshot>,
     embeddings: Vec<RawTensor>,
-    need: Need,
+    has_texts: bool,
     /// From its first step on, so a request that waits takes no device memory.
     denoising: Option<Denoising>,
+    split: Option<(Role, Split)>,
+    midway: Option<Vec<Output>>,
 }
 
-fn state_bytes(latent_values: u64) -> u64 {
-    latent_values.saturating_mul(4 * SolverState::PARTS as u64)
+fn state_bytes(latent_values: u64, parts: i64) -> u64 {
+    latent_values.saturating_mul(4 * parts as u64)
 }
 
 /// A notice, and a snapshot or else the latents, which are smaller.
-fn step_credit(latent_values: u64) -> u64 {
-    state_bytes(latent_values) + 2 * CHUNK_OVERHEAD
+fn step_credit(latent_values: u64, parts: i64) -> u64 {
+    state_bytes(latent_values, parts) + 2 * CHUNK_OVERHEAD
 }
 
 impl Work for Request {
     fn need(&self) -> Need {
-        self.need
+        if !self.has_texts || self.split.as_ref().is_some_and(|(role, split)| split.awaits(*role)) {
+            return Need::Input;
+        }
+        Need::Credit(step_credit(self.plan.latent_shape.iter().product::<i64>() as u64, self.plan.saved_parts()))
     }
 
     fn feed(&mut self, payload: Payload) -> Result<()> {
-        match payload {
-            Payload::Conditioning { tensor, .. } if self.embeddings.len() < 2 => self.embeddings.push(tensor),
-            Payload::End(_) => {
-                self.need = Need::Credit(step_credit(self.plan.latent_shape.iter().product::<i64>() as u64))
-            }
+        match (payload, &mut self.split) {
+            (Payload::Conditioning { tensor, .. }, _) if self.embeddings.len() < 2 => self.embeddings.push(tensor),
+            (Payload::Branch { step, tensor }, Some((_, split))) => split.receive(step, tensor)?,
+            (Payload::End(_), _) => self.has_texts = true,
             _ => bail!("diffusion takes only the embeddings of two prompts"),
         }
         Ok(())
@@ -83,6 +91,14 @@ impl Denoise for Request {
     fn latents(&self) -> Result<Tensor> {
         self.denoising.as_ref().context("denoising has not begun")?.latents()
     }
+
+    fn skipped_steps(&self) -> u32 {
+        self.denoising.as_ref().map_or(0, Denoising::skipped_steps)
+    }
+
+    fn take_midway(&mut self) -> Option<Vec<Output>> {
+        self.midway.take()
+    }
 }
 
 impl Config {
@@ -94,13 +110,14 @@ impl Config {
 
 impl DiffusionStage {
     pub fn load(spec: &Spec, options: &Options) -> Result<Self> {
-        let (config, limits) = (Config::read(&spec.path)?, Limits::deserialize(options).context("`options` is wrong")?);
-        let max_step_tokens = limits.max_step_tokens.unwrap_or(MAX_STEP_TOKENS);
-        let most = MAX_TENSOR_BYTES / state_bytes(config.latent_values(1));
+        let (config, settings) =
+            (Config::read(&spec.path)?, Settings::deserialize(options).context("`options` is wrong")?);
+        let max_step_tokens = settings.max_step_tokens.unwrap_or(MAX_STEP_TOKENS);
+        let most = MAX_TENSOR_BYTES / state_bytes(config.latent_values(1), SolverState::PARTS);
         ensure!((1..=most).contains(&max_step_tokens), "`options.max_step_tokens` must be from 1 to {most}");
-        // Past this a step keeps the device busy, and sharing it would only delay each request.
-        let batch_tokens = limits.batch_tokens.unwrap_or(if spec.placement.device.is_cuda() { 32_768 } else { 2048 });
-        Ok(Self { denoiser: Denoiser::load(spec, &config)?, config, max_step_tokens, batch_tokens })
+        let mut denoiser = Denoiser::load(spec, &config)?;
+        denoiser.batch_tokens = settings.batch_tokens.unwrap_or(denoiser.batch_tokens);
+        Ok(Self { denoiser, config, max_step_tokens, split_guidance: settings.split_guidance })
     }
 
     fn begin(&self, request: &mut Request) -> Result<()> {
@@ -122,25 +139,36 @@ impl Model for DiffusionStage {
     type State = Request;
 
     fn profile(&self) -> Profile {
-        Profile { window: 2 * step_credit(self.config.latent_values(self.max_step_tokens)), ..Profile::default() }
+        let window = 2 * step_credit(self.config.latent_values(self.max_step_tokens), SolverState::PARTS);
+        Profile { window, ..Profile::default() }
     }
 
     fn clips(&self) -> Option<ClipProfile> {
-        Some(ClipProfile { rules: self.config.size_rules(), size: self.config.default_size(), fps: self.config.fps() })
+        // Branches that would share a pass stay together, so that a split changes no rounding.
+        let splits_above = self.split_guidance.then_some(self.denoiser.batch_tokens / 2);
+        Some(ClipProfile {
+            rules: self.config.size_rules(),
+            size: self.config.default_size(),
+            fps: self.config.fps(),
+            splits_above,
+        })
     }
 
     fn intake(&self) -> Intake<Request> {
         let (config, limit) = (self.config.clone(), self.max_step_tokens);
         Box::new(move |job| {
             let plan = config.plan_job("diffusion stage", &job)?;
-            if plan.step_tokens() > limit {
+            // The step cache doubles a snapshot, as guidance doubles a step.
+            let tokens = plan.step_tokens().max(plan.pass_tokens() * (plan.saved_parts() / SolverState::PARTS) as u64);
+            if tokens > limit {
                 let problem = format!(
-                    "and `num_frames` give {} tokens a step, over this server's `max_step_tokens` of {limit}",
-                    plan.step_tokens()
+                    "and `num_frames` give {tokens} tokens a step, over this server's `max_step_tokens` of {limit}"
                 );
                 return Err(Fault::invalid("size", problem));
             }
-            Ok(Request { plan, snapshot: job.snapshot, embeddings: Vec::new(), need: Need::Input, denoising: None })
+            let split = job.clip.and_then(|clip| clip.role).map(|role| (role, Split::default()));
+            let (embeddings, has_texts, denoising, midway) = Default::default();
+            Ok(Request { plan, snapshot: job.snapshot, embeddings, has_texts, denoising, split, midway })
         })
     }
 
@@ -156,11 +184,17 @@ impl Model for DiffusionStage {
 
 impl Diffusion for DiffusionStage {
     fn batch_cost(&self) -> u64 {
-        self.batch_tokens
+        self.denoiser.batch_tokens
     }
 
     fn step(&mut self, states: &mut [&mut Request]) -> Result<()> {
         states.iter_mut().filter(|request| request.denoising.is_none()).try_for_each(|request| self.begin(request))?;
+        // A split request is too large to share a step.
+        if let [Request { split: Some((role, split)), denoising: Some(denoising), midway, .. }] = states {
+            *midway = split.turn(*role, &self.denoiser, denoising)?;
+            return Ok(());
+        }
+        ensure!(states.iter().all(|request| request.split.is_none()), "a split request steps alone");
         self.denoiser.step(&mut states.iter_mut().filter_map(|request| request.denoising.as_mut()).collect::<Vec<_>>())
     }
 }

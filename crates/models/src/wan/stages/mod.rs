@@ -3,6 +3,7 @@
 mod decoder;
 mod diffusion;
 mod encoder;
+mod split;
 
 use anyhow::Result;
 use compute::{Checkpoint, Placement};

@@ -3,7 +3,7 @@
 mod layers;
 
 use anyhow::{Result, ensure};
-use compute::{Placement, Weights};
+use compute::{Placement, Sum, Weights};
 use tch::{Kind, Tensor};
 
 use super::config::VaeConfig;
@@ -137,21 +137,21 @@ impl Vae {
     pub fn step(&self, decoding: &mut Decoding) -> Result<Unprepared> {
         let Some(latent) = decoding.latents.next() else { anyhow::bail!("the clip has no frame left") };
         let past = &mut decoding.past;
-        let mut x = self.entry.iter().fold(latent, |x, conv| conv.forward(&x, past));
-        x = self.middle.0.forward(&x, past);
-        x = self.middle.1.forward(&x, past);
-        x = self.middle.2.forward(&x, past);
+        let mut x = self.entry.iter().fold(Sum::from(latent), |mut x, conv| conv.forward(x.value(), past));
+        x = self.middle.0.forward(x, past);
+        x = self.middle.1.forward(x, past);
+        x = self.middle.2.forward(x, past);
         for (blocks, upsampler) in &self.levels {
-            let input = x.shallow_clone();
-            x = blocks.iter().fold(x, |x, block| block.forward(&x, past));
+            let input = (self.config.is_residual && upsampler.is_some()).then(|| x.value().shallow_clone());
+            x = blocks.iter().fold(x, |x, block| block.forward(x, past));
             if let Some(upsampler) = upsampler {
-                x = upsampler.forward(&x, past);
-                if self.config.is_residual {
-                    x += upsampler.shortcut(&input, &x);
+                x = upsampler.forward(x.value(), past);
+                if let Some(input) = input {
+                    x.add(upsampler.shortcut(&input, &x.size()), None);
                 }
             }
         }
-        x = self.exit.1.forward(&self.exit.0.then_silu(&x), past).clamp_(-1.0, 1.0);
+        let x = self.exit.1.forward_activated(&self.exit.0, &mut x, past).value().clamp(-1.0, 1.0);
         past.started = true;
 
         // Within a patch, the column comes before the row.
