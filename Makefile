@@ -28,8 +28,11 @@ test-cluster: build
 test-install:
 	scripts/test-install.sh
 
-test-gpu: setup
-	cargo test --release --locked -- --ignored
+# One at a time, since some fill the card's memory.
+test-gpu: build
+	@scripts/setup.sh python
+	cargo test --release --locked -- --ignored --test-threads 1
+	OMNISTAGE_TEST_GPU=1 .venv/bin/pytest tests/test_wan_gpu.py
 
 soak: build
 	@scripts/setup.sh python

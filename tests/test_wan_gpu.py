@@ -1,6 +1,6 @@
 """Video on a GPU. One of these tests fills the card's memory, so nothing else should be using it."""
 
-import shutil
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +10,7 @@ from harness import REFERENCE, Server, check_conformance, reference_set, wait_fo
 SMALL = CLIP | {"response_format": "npy"}
 LARGE = SMALL | {"size": "832x480", "num_frames": 45, "num_inference_steps": 2}
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
+pytestmark = pytest.mark.skipif("OMNISTAGE_TEST_GPU" not in os.environ, reason="`make test-gpu` runs it")
 
 
 def serve(*settings):

@@ -206,13 +206,17 @@ fn cases(thorough: bool) -> Vec<(String, Case)> {
             nearby(Heads { query: 32, kv: 8, dim: 128 }, 3, 0),
             convolution(1920, 96, 3),
         ]);
-        cases.extend(video::cases());
+        cases.extend(video::cases(true));
     }
     cases
 }
 
 /// Call it on a thread that has claimed a CUDA device.
 pub fn check_kernels(placement: Placement, thorough: bool) -> Result<Vec<Finding>> {
+    check(placement, cases(thorough))
+}
+
+fn check(placement: Placement, cases: Vec<(String, Case)>) -> Result<Vec<Finding>> {
     let check = |(kernel, case): (String, Case)| {
         let run = |bf16, kernel| {
             case(&mut Operands(Noise::new(0), Placement { bf16, ..placement }), kernel)
@@ -222,12 +226,21 @@ pub fn check_kernels(placement: Placement, thorough: bool) -> Result<Vec<Finding
         let error = |result: Tensor| ((result - &exact).norm() / exact.norm()).double_value(&[]);
         Ok(Finding { kernel, error: error(run(true, true)?), aten_error: error(run(true, false)?) })
     };
-    cases(thorough).into_iter().map(check).collect()
+    cases.into_iter().map(check).collect()
 }
 
 /// The short form, which a worker runs as it starts.
 pub fn verify_kernels(placement: Placement) -> Result<()> {
-    for finding in check_kernels(placement, false)? {
+    verify(check_kernels(placement, false)?)
+}
+
+/// The same for a worker that denoises or decodes video.
+pub fn verify_video_kernels(placement: Placement) -> Result<()> {
+    if placement.kind() == Kind::BFloat16 { verify(check(placement, video::cases(false))?) } else { Ok(()) }
+}
+
+fn verify(findings: Vec<Finding>) -> Result<()> {
+    for finding in findings {
         let Finding { kernel, error, aten_error } = &finding;
         ensure!(
             finding.passes(),

@@ -32,7 +32,7 @@ mod weights;
 pub use attention::{Attention, Heads, Rotary, Rotation};
 pub use bulk::{Precision, attend_in_bulk};
 pub use cache::{BLOCK, KvCache, Layout, Span};
-pub use checks::{Finding, check_kernels, verify_kernels};
+pub use checks::{Finding, check_kernels, verify_kernels, verify_video_kernels};
 pub use conv::{Conv, Fused, Linear};
 pub use cpu::Noise;
 pub use cuda::release_cached_memory;

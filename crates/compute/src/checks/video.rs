@@ -89,9 +89,12 @@ fn attention(rows: i64) -> (String, Case) {
     (format!("attention over all of {rows} rows"), Box::new(run))
 }
 
-pub(super) fn cases() -> Vec<(String, Case)> {
-    let transformers = [1536, 3072, 5120].into_iter().flat_map(|width| [modulation(width), rotation(width)]);
-    let decoders = [96, 192, 384, 1024].map(activation);
-    let products = [Precision::Full, Precision::Fp8].map(|precision| mlp(1536, 8960, precision));
-    transformers.chain(decoders).chain(products).chain([attention(4100)]).collect()
+pub(super) fn cases(thorough: bool) -> Vec<(String, Case)> {
+    let mut cases = vec![modulation(1536), rotation(1536), activation(96), mlp(96, 1536, Precision::Full)];
+    if thorough {
+        cases.extend([3072, 5120].into_iter().flat_map(|width| [modulation(width), rotation(width)]));
+        cases.extend([192, 384, 1024].map(activation));
+        cases.extend([mlp(1536, 8960, Precision::Fp8), attention(4100)]);
+    }
+    cases
 }

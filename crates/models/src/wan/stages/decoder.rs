@@ -18,6 +18,7 @@ pub struct DecoderStage {
 impl DecoderStage {
     pub fn load(spec: &Spec) -> Result<Self> {
         let config = Config::read(&spec.path)?;
+        compute::verify_video_kernels(spec.placement)?;
         Ok(Self { vae: Vae::load(spec, &config)?, config, placement: spec.placement })
     }
 }

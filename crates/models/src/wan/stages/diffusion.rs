@@ -115,6 +115,7 @@ impl DiffusionStage {
         let max_step_tokens = settings.max_step_tokens.unwrap_or(MAX_STEP_TOKENS);
         let most = MAX_TENSOR_BYTES / state_bytes(config.latent_values(1), SolverState::PARTS);
         ensure!((1..=most).contains(&max_step_tokens), "`options.max_step_tokens` must be from 1 to {most}");
+        compute::verify_video_kernels(spec.placement)?;
         let mut denoiser = Denoiser::load(spec, &config)?;
         denoiser.batch_tokens = settings.batch_tokens.unwrap_or(denoiser.batch_tokens);
         Ok(Self { denoiser, config, max_step_tokens, split_guidance: settings.split_guidance })
