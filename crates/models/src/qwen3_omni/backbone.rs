@@ -151,7 +151,7 @@ impl Step {
         let media = (!rows.is_empty()).then(|| Inserted {
             rows: Tensor::from_slice(&rows),
             slots: Tensor::from_slice(&slots),
-            values: Tensor::cat(&values, 0),
+            values: joined(&values).expect("media rows are alike"),
         });
         let step = Self {
             ids: Tensor::from_slice(&ids).view([-1, per_row as i64]),
@@ -180,6 +180,11 @@ impl Inputs for Step {
     fn replayable(&self) -> bool {
         self.media.is_none()
     }
+}
+
+/// An image's rows are megabytes, and every stream waits while they are copied. So a lone part is not.
+pub fn joined(parts: &[Tensor]) -> Result<Tensor> {
+    Ok(if let [whole] = parts { whole.shallow_clone() } else { Tensor::f_cat(parts, 0)? })
 }
 
 /// The states whose span ends in a draw, with that span.

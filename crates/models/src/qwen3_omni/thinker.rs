@@ -7,7 +7,7 @@ use compute::{BLOCK, Draws, KvCache, Layout, Linear, Placement, Sampler, Span, S
 use plane::{Fault, Intake, Job, Need, Payload, Profile, Work};
 use tch::Tensor;
 
-use super::backbone::{Backbone, MediaRows, Position, Rows, Step, drawing};
+use super::backbone::{Backbone, MediaRows, Position, Rows, Step, drawing, joined};
 use super::briefing::{Briefing, CLOSING, signal};
 use super::config::Config;
 use super::prompt::{self, Positions, Row};
@@ -131,18 +131,17 @@ impl Work for Thinking {
             // A sound has only its embedding.
             (Payload::Conditioning { tensor, .. }, Some(tracks)) => {
                 let given = if tensor.shape.get(1) == Some(&1) { 1 } else { levels };
-                tracks.push(wire::receive_activations(&tensor, &[given, width])?.constant_pad_nd([
-                    0,
-                    0,
-                    0,
-                    levels - given,
-                ]));
+                let track = wire::receive_activations(&tensor, &[given, width])?;
+                tracks.push(if given == levels { track } else { track.constant_pad_nd([0, 0, 0, levels - given]) });
             }
             (Payload::End(_), Some(tracks)) => {
                 let media = self.prompt.iter().enumerate().filter_map(|(index, row)| Some((index, row.media?.source)));
-                let ((rows, sources), values): ((Vec<_>, Vec<_>), _) = (media.unzip(), Tensor::f_cat(tracks, 0)?);
+                let ((rows, sources), values): ((Vec<_>, Vec<_>), _) = (media.unzip(), joined(tracks)?);
                 ensure!(values.size()[0] == rows.len() as i64, "the encoder is not this model's");
-                self.media = Some(MediaRows { rows, values: values.index_select(0, &Tensor::from_slice(&sources)) });
+                // Only a video's sound is woven out of order.
+                let values =
+                    if sources.is_sorted() { values } else { values.index_select(0, &Tensor::from_slice(&sources)) };
+                self.media = Some(MediaRows { rows, values });
                 self.arriving = None;
             }
             _ => bail!("this thinker takes only its own encoder's output"),
