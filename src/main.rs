@@ -49,7 +49,8 @@ fn keep_freed_memory() {
 }
 
 fn execute(command: Command) -> Result<()> {
-    if matches!(command, Command::Status(_) | Command::Trace(_) | Command::Completions { .. } | Command::Doctor) {
+    use Command::{Bench, Completions, Doctor, Status, Trace};
+    if matches!(command, Status(_) | Trace(_) | Completions { .. } | Doctor | Bench(_)) {
         // These only print, and must end quietly when `head` has read enough.
         // SAFETY: it sets no handler.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
