@@ -30,7 +30,7 @@ pub fn gateway(arguments: cli::Gateway) -> Result<()> {
         arguments.listen.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(|address| address.is_ipv6()));
     let address = address.with_context(|| format!("--listen takes HOST:PORT, got {:?}", arguments.listen))?;
     let pipeline = Pipeline::load(arguments.serve.model.as_deref(), &arguments.serve.pipeline)?;
-    actix::System::new().block_on(async {
+    actix::System::with_tokio_rt(plane::runtime).block_on(async {
         let gateway = Gateway::start(pipeline, &format!("tcp://{address}"), &secret, None)?;
         tracing::info!("workers join at {}", gateway.address.trim_start_matches("tcp://"));
         serve_http(gateway, listener).await
@@ -44,7 +44,7 @@ pub fn with_workers(mut pipeline: Pipeline, work: impl AsyncFnOnce(Arc<Gateway>)
     }
     pipeline.plan_memory(None)?;
     let rendezvous = Rendezvous::new()?;
-    actix::System::new().block_on(async {
+    actix::System::with_tokio_rt(plane::runtime).block_on(async {
         let (scaler, orders) = tokio::sync::mpsc::channel(1);
         let gateway = Gateway::start(pipeline, &rendezvous.endpoint(), &rendezvous.secret, Some(scaler))?;
         let mut launcher = Launcher::new(&gateway, &rendezvous)?;

@@ -70,7 +70,7 @@ pub fn run(arguments: cli::Worker) -> Result<()> {
         stage_settings(&pipeline, stage, endpoint).with_context(|| format!("the {} stage cannot run", stage.name))
     });
     let stages = stages.collect::<Result<_>>()?;
-    let outcome = actix::System::new().block_on(async {
+    let outcome = actix::System::with_tokio_rt(plane::runtime).block_on(async {
         let mut signals = StopSignals::listen()?;
         let report = |ready| {
             own_address.into_iter().try_for_each(|(address, gateway)| check_address(address, gateway))?;

@@ -40,7 +40,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    actix::System::new().block_on(async {
+    actix::System::with_tokio_rt(plane::runtime).block_on(async {
         if let Some((address, bytes)) = arguments.send_to.zip(arguments.bytes) {
             Sender::new(address, bytes)?.start();
             return std::future::pending().await;

@@ -1,16 +1,21 @@
 //! A process's ZeroMQ context, which opens a link only for a peer that has the deployment's secret.
 
 use std::collections::HashSet;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
+use rustix::net::AddressFamily;
+use rustix::net::sockopt::{set_socket_send_buffer_size, socket_domain};
 use subtle::ConstantTimeEq;
 
 use crate::LinkId;
+use crate::home::at_home;
 use crate::wire::MAX_FRAME_BYTES;
 
 /// PLAIN carries a password's length in one byte.
 const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=255;
+const IPC_BUFFER_BYTES: usize = 512 << 10;
 
 #[derive(Clone)]
 pub struct Network {
@@ -29,7 +34,8 @@ impl Network {
             secret.len()
         );
         let network = Self { context: zmq::Context::new(), secret: secret.into(), local: Arc::default() };
-        let requests = network.context.socket(zmq::REP)?;
+        // The first socket starts libzmq's threads.
+        let requests = at_home(|| network.context.socket(zmq::REP))?;
         requests.bind("inproc://zeromq.zap.01")?;
         let secret = network.secret.clone();
         std::thread::Builder::new().name("authenticator".into()).spawn(move || authenticate(&requests, &secret))?;
@@ -88,6 +94,17 @@ impl Network {
         let endpoint = if local { format!("inproc://{address}") } else { address.into() };
         socket.connect(&endpoint).with_context(|| format!("cannot dial {address}"))?;
         Ok(socket)
+    }
+}
+
+/// With the default buffer, the two ends of an ipc link take turns copying a large tensor. libzmq sizes only TCP's,
+/// but a message tells which descriptor it came through.
+pub(crate) fn widen_ipc(received: &mut zmq::Message) {
+    let Some(descriptor) = received.gets("__fd").and_then(|number| number.parse().ok()) else { return };
+    // SAFETY: libzmq may have closed it since. Then these calls fail, or enlarge another local socket's buffer.
+    let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    if socket_domain(socket) == Ok(AddressFamily::UNIX) {
+        let _ = set_socket_send_buffer_size(socket, IPC_BUFFER_BYTES);
     }
 }
 

@@ -14,7 +14,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Interval, MissedTickBehavior};
 
-use crate::network::{link_of, routing_id};
+use crate::network::{link_of, routing_id, widen_ipc};
 use crate::wire::MAX_FRAME_BYTES;
 use crate::{Effect, LinkId, Network, Node, Packet, TICK};
 
@@ -29,6 +29,7 @@ struct Watched {
     socket: zmq::Socket,
     /// libzmq's descriptor signals only edges, and any call on the socket may swallow one.
     touched: bool,
+    has_heard: bool,
 }
 
 pub struct Sockets {
@@ -105,8 +106,12 @@ impl Sockets {
             let mut received = false;
             let dialled = self.dialled.iter_mut().map(|(&link, watched)| (Some(link), watched));
             for (link, watched) in dialled.chain([(None, &mut self.listener)]) {
-                while let Some(frames) = watched.receive(cx) {
+                while let Some(mut frames) = watched.receive(cx) {
                     received = true;
+                    // Tensors go from the end that dials.
+                    if link.is_some() && !std::mem::replace(&mut watched.has_heard, true) {
+                        widen_ipc(&mut frames[0]);
+                    }
                     match packet(link, frames) {
                         Some((link, packet)) => node.links().receive(Instant::now(), link, packet),
                         None => tracing::warn!("dropped a message whose frames are not those of a packet"),
@@ -164,7 +169,7 @@ impl Watched {
     fn new(socket: zmq::Socket) -> Result<Self> {
         // SAFETY: the descriptor lives as long as the socket, which is dropped after `signal`.
         let signal = unsafe { AsyncFd::register_with_interest(socket.get_fd()?, Interest::READABLE) };
-        Ok(Self { signal: signal.map_err(std::io::Error::from)?, socket, touched: true })
+        Ok(Self { signal: signal.map_err(std::io::Error::from)?, socket, touched: true, has_heard: false })
     }
 
     fn receive(&mut self, cx: &mut Context<'_>) -> Option<Vec<zmq::Message>> {
