@@ -15,7 +15,7 @@ const LEAST_CUDNN_ROWS: i64 = 4096;
 pub enum Precision {
     /// The type of activations.
     Full,
-    /// e4m3, with a scale for each row, in bf16 on Hopper or later. Elsewhere it is the same as `Full`.
+    /// e4m3, with a scale for each row, in bf16 on Hopper and data-centre Blackwell. Elsewhere it is the same as `Full`.
     Fp8,
 }
 
@@ -47,7 +47,7 @@ impl Precision {
 }
 
 pub(crate) fn is_bf16_on_hopper(x: &Tensor) -> bool {
-    x.kind() == Kind::BFloat16 && x.device().is_cuda() && cuda::is_hopper_or_later()
+    x.kind() == Kind::BFloat16 && x.device().is_cuda() && cuda::is_hopper_or_blackwell()
 }
 
 pub(crate) fn fp8_product([x, x_scales]: [Tensor; 2], [matrix, scales]: [Tensor; 2], bias: Option<&Tensor>) -> Tensor {

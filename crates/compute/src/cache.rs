@@ -5,7 +5,8 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use tch::{Device, Tensor};
 
-use crate::{Heads, Inputs, Placement, bucket, cuda};
+use crate::graphs::bucket;
+use crate::{Heads, Inputs, Placement, cuda};
 
 /// The positions in a block of the cache.
 pub const BLOCK: usize = 16;
@@ -140,10 +141,12 @@ impl Layout {
         }));
 
         let mut layout = Self::of(spans, used, cache, replayable);
-        if replayable {
-            layout.last_rows = layout.last_rows.map(|list| list.constant_pad_nd([0, (rows - layout.outputs) as i64]));
-            layout.outputs = if layout.outputs == 0 { 0 } else { bucket(layout.outputs) };
+        // The draws are a graph of their own, whether or not the rows are one.
+        if cache.device().is_cuda() && layout.outputs > 0 {
+            layout.outputs = bucket(layout.outputs);
         }
+        let listed = if replayable { rows } else { layout.outputs } as i64;
+        layout.last_rows = layout.last_rows.map(|list| list.constant_pad_nd([0, listed - list.size()[0]]));
         layout
     }
 
@@ -195,7 +198,7 @@ impl Layout {
         self.rows
     }
 
-    /// How many sequences draw from the step, padded to a bucket if its rows are.
+    /// How many sequences draw from the step, on CUDA padded to a bucket.
     pub fn outputs(&self) -> usize {
         self.outputs
     }

@@ -181,6 +181,7 @@ fn cases(thorough: bool) -> Vec<(String, Case)> {
         product(3, 520, 208, true, true),
         product(11, 520, 200, false, false),
         experts(20, Routing { experts: 12, per_row: 3, normalized: true }, 64, 40),
+        experts(100, Routing { experts: 12, per_row: 3, normalized: false }, 64, 40),
         attention(Heads { query: 32, kv: 4, dim: 128 }, &[(0, 37), (600, 1), (21, 10)]),
         nearby(Heads { query: 6, kv: 3, dim: 64 }, 4, 71),
         convolution(20, 40, 9),

@@ -146,10 +146,7 @@ impl Linear {
 
     /// A norm, the product, then either SwiGLU or a residual. With few rows on CUDA, that is one kernel.
     pub(crate) fn fused(&self, x: &Tensor, norm: Option<&RmsNorm>, gated: bool, residual: Option<&Tensor>) -> Tensor {
-        let kernel = match &self.0.form {
-            Form::Aten { matrix, bias } => cuda::product(x, norm, (matrix, bias.as_ref()), gated, residual),
-            Form::Cpu(_) => None,
-        };
+        let kernel = self.matrix().and_then(|matrix| cuda::product(x, norm, matrix, gated, residual));
         kernel.unwrap_or_else(|| self.unfused(x, norm, gated, residual))
     }
 

@@ -38,7 +38,7 @@ pub use cpu::Noise;
 pub use cuda::release_cached_memory;
 pub use encoding::{CrossAttention, Encoded, attend_to_all};
 pub use experts::{Experts, Routing};
-pub use graphs::{Graphs, Inputs, bucket};
+pub use graphs::{Graphs, Inputs};
 pub use history::History;
 pub use layers::{FeedForward, Gate, GatedMlp, LayerNorm, RmsNorm, Snake, gelu};
 pub use memory::device_memory;

@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn every_kernel_compiles() {
         let heads = Heads { query: 32, kv: 4, dim: 128 };
-        let tiling = Tiling::routed(8, 768).unwrap();
+        let tiling = Tiling::routed(8, 768);
         let programs = [
             (attention_program(heads, Kind::Float, false), "attend"),
             (attention_program(heads, Kind::BFloat16, false), "attend"),

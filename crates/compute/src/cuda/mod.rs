@@ -14,6 +14,6 @@ pub use pointwise::{rms_norm, rotate, snake, swiglu, unfold};
 pub use product::product;
 pub use route::experts;
 pub use shim::{
-    Event, Graph, claim_stream, copy_without_waiting, cudnn_attention, device_count, is_hopper_or_later, prioritize,
-    product_and_gelu, release_cached_memory,
+    Event, Graph, claim_stream, copy_without_waiting, cudnn_attention, device_count, is_hopper_or_blackwell,
+    prioritize, product_and_gelu, release_cached_memory,
 };

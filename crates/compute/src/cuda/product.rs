@@ -23,9 +23,9 @@ impl Tiling {
     }
 
     /// For experts that take so many rows on average.
-    pub fn routed(rows: i64, depth: i64) -> Option<Self> {
+    pub fn routed(rows: i64, depth: i64) -> Self {
         let (loads, tiles) = (if depth % 384 == 0 { 3 } else { 4 }, if rows < 6 { 1 } else { 2 });
-        (rows <= 16).then_some(Self { warps: 4, loads, strips: 2, tiles })
+        Self { warps: 4, loads, strips: 2, tiles }
     }
 
     /// The rows of input that a block takes.

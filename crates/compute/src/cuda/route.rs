@@ -5,11 +5,14 @@ use tch::{Kind, Tensor};
 use super::operands::{bf16, blocks, dense, new};
 use super::product::Tiling;
 use super::program::{Program, address};
-use crate::Routing;
+use super::shim::is_hopper_or_blackwell;
 use crate::experts::{Mixture, Stacks};
+use crate::{Layout, Routing};
 
 /// One block makes the choices of this many rows sooner than a launch of their own would.
 const CHOSEN_IN_ONE_BLOCK: i64 = 64;
+/// With more rows to an expert, libtorch's grouped product is the faster.
+const FEW_ROWS: i64 = 16;
 
 pub(super) fn program(Routing { experts, per_row, normalized }: Routing) -> Program {
     let definitions =
@@ -30,8 +33,10 @@ pub fn experts(mixture: &Mixture, routing: Routing, stacks: &Stacks) -> Option<T
     if !fits || count > 256 || routing.per_row > count.min(32) || inner % 8 != 0 || pairs >> 20 > 0 {
         return None;
     }
-    let tilings = Tiling::routed(pairs / count, width).zip(Tiling::routed(pairs / count, inner));
-    let group_size = tilings.map_or(0, |(first, second)| first.columns().min(second.columns()));
+    // Elsewhere libtorch's grouped product waits for the host, which a graph cannot.
+    let grouped = pairs / count > FEW_ROWS && (is_hopper_or_blackwell() || rows > Layout::MAX_GRAPH_ROWS as i64);
+    let tilings = (!grouped).then(|| [width, inner].map(|depth| Tiling::routed(pairs / count, depth)));
+    let group_size = tilings.map_or(0, |[first, second]| first.columns().min(second.columns()));
     let most_groups = tilings.map_or(0, |_| pairs.min(count + pairs / group_size));
     let (shares, output) = (new([pairs], Kind::Float, x), new([rows, width], Kind::BFloat16, x));
     let lists = [pairs, pairs, count, 4 * most_groups].map(|size| new([size], Kind::Int, x));
@@ -54,7 +59,7 @@ pub fn experts(mixture: &Mixture, routing: Routing, stacks: &Stacks) -> Option<T
         router.launch(c"route", (1, 1), 32 * rows.clamp(8, 32) as u32, &arguments);
         let parts = match tilings {
             None => stacks.grouped(&x.index_select(0, &lists[1]), &lists[2]),
-            Some((first, second)) => {
+            Some([first, second]) => {
                 let [hidden, parts] = [inner, width].map(|size| new([pairs, size], Kind::BFloat16, x));
                 let [inner, width, up, down] = [inner as u64, width as u64, bf16(&stacks.gate_up), bf16(&stacks.down)];
                 let (between, to) = (bf16(&hidden), bf16(&parts));

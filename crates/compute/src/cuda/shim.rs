@@ -83,12 +83,12 @@ pub fn copy_without_waiting(to: &Tensor, from: &Tensor) -> Result<()> {
     unsafe { call_as(c"copy_without_waiting", |copy: OnTwo| copy(to.as_ptr().cast(), from.as_ptr().cast())) }
 }
 
-/// Of this thread's device.
-pub fn is_hopper_or_later() -> bool {
+/// Of this thread's device. On other cards libtorch has no grouped product, and no fp8 one with a scale for each row.
+pub fn is_hopper_or_blackwell() -> bool {
     let mut major: c_int = 0;
     // SAFETY: it writes one int.
     unsafe { call(c"compute_major", &raw mut major) }.expect("the thread has claimed a device");
-    major >= 9
+    matches!(major, 9 | 10)
 }
 
 /// Panics on failure, as an operation of tch's would.

@@ -2,6 +2,7 @@
 // DIM. A warp takes a Layout's tile, whose rows share their keys, with all the query heads of one key head: 16 in all.
 // With few tiles, `splits` warps share out the pages of each, and `join` adds up their parts.
 constexpr int GROUP = HEADS / KV_HEADS, RUNS = DIM / 32, HALVES = DIM / 64;
+static_assert(BLOCK == 16, "a page is one product deep");
 
 struct alignas(16) Part {
   float mixed[DIM], top, total;
