@@ -388,6 +388,7 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(voice):
         (update(**detection(threshold=2)), "session.audio.input.turn_detection.threshold"),
         (update(**listening(noise_reduction={"type": "far_field"})), "session.audio.input.noise_reduction"),
         (update(**listening(transcription={"language": "elvish"})), "session.audio.input.transcription.language"),
+        (update(**listening(transcription={"prompt": "a" * 65537})), "session.audio.input.transcription.prompt"),
         (update(tools=[{"type": "function"}]), "session.tools[0].name"),
         ({"type": "response.create", "response": {"max_output_tokens": 0}}, "response.max_output_tokens"),
         ({"type": "response.create", "response": {"temperature": 7}}, "response.temperature"),
@@ -427,6 +428,9 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(voice):
 def test_qwen3_omni_hears_the_sound_itself(france):
     stages = {"talker": {"max_tokens": 6, "ignore_eos": True}}
     with Server(*TINY) as server, session_of(server, stages=stages, max_output_tokens=8, ignore_eos=True) as session:
+        broken = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+        session.send("conversation.item.create", item=message("") | {"content": [broken]})
+        assert session.until("error")["error"]["param"] == "item.content[0].image_url"
         session.append(pcm_of(france, silence(1)))
         first = session.until("response.done")["response"]
         assert session.audio() and words(first["output"][0]) and first["usage"]["output_tokens"] == 8

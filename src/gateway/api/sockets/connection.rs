@@ -79,7 +79,7 @@ async fn serve<M: Machine>(
     let (mut requests, mut ticks) = (Requests::default(), tokio::time::interval(TICK));
     let (mut active, mut closing, mut overflowed) = (Instant::now(), false, false);
     loop {
-        let outbox = machine.outbox();
+        let (is_behind, outbox) = (machine.is_behind(), machine.outbox());
         requests.0.extend(outbox.asks.drain(..).filter_map(|(ticket, ask)| open(&gateway, ticket, ask)));
         requests.0.retain(|(ticket, _)| ticket.strong_count() > 0 && !closing);
         let mut farewell = None;
@@ -88,7 +88,7 @@ async fn serve<M: Machine>(
             is_open = send(&mut session, outbox.front()), if outbox.front().is_some() => {
                 is_open.then(|| outbox.pop())?;
             }
-            message = messages.recv(), if !closing && outbox.bytes() < MAX_UNSENT_BYTES => {
+            message = messages.recv(), if !closing && !is_behind && outbox.bytes() < MAX_UNSENT_BYTES => {
                 active = Instant::now();
                 // The rest of a long frame is skipped, but a length that cannot be would fail for ever.
                 let again = std::mem::replace(&mut overflowed, matches!(message, Some(Err(_))));

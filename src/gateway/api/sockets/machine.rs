@@ -38,6 +38,10 @@ pub trait Machine: Send + 'static {
     /// Tells the client of an error.
     fn complain(&mut self, error: ApiError);
     fn tick(&mut self, _now: Instant) {}
+    /// Whether its requests must catch up before it takes another message.
+    fn is_behind(&self) -> bool {
+        false
+    }
 }
 
 pub struct Outbox<A> {

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use plane::Fault;
 use serde_json::{Value, json};
 
-use super::item::{Body, Item, read_audio};
+use super::history::fits;
+use super::item::{Body, Item, Part, read_audio};
 use super::request::Request;
 use super::response::{Order, Outcome};
 use super::session::Session;
@@ -26,6 +27,8 @@ pub struct Proposal {
 enum Change {
     Session(Settings),
     Response(Order),
+    /// An item with an image, and its place. One that cannot be read would fail every later response.
+    Item(usize, Item),
 }
 
 impl Session {
@@ -39,6 +42,7 @@ impl Session {
                 let trials = match &change {
                     Change::Session(settings) => settings.trials(self.abilities),
                     Change::Response(order) => vec![Request::chat(&order.options, None, [])],
+                    Change::Item(_, item) => vec![Request::chat(&self.settings.options, None, [item])],
                 };
                 self.proposal = Some(Proposal { event_id, change });
                 return trials;
@@ -53,6 +57,8 @@ impl Session {
         let Some(Proposal { event_id, change }) = self.proposal.take() else { return };
         match (change, verdict) {
             (Change::Response(order), Ok(())) => self.respond(now, order),
+            (Change::Item(at, item), Ok(())) => self.add(at, item),
+            (Change::Item(..), Err(error)) => self.refuse(renamed(&error, "item"), event_id),
             (Change::Session(settings), Ok(())) => match self.listener.set_codec(settings.codec) {
                 Ok(()) => self.adopt(settings),
                 Err(error) => self.refuse(ApiError::from(Fault::internal(error)).to_json(), event_id),
@@ -107,7 +113,7 @@ impl Session {
                 self.turn = None;
                 self.outbox.event("input_audio_buffer.cleared", json!({}));
             }
-            "conversation.item.create" => self.create(fields)?,
+            "conversation.item.create" => return self.create(fields),
             "conversation.item.retrieve" => {
                 let at = self.find(&mut fields, "item_id", "item_retrieve_invalid_item_id")?;
                 fields.finish()?;
@@ -142,7 +148,7 @@ impl Session {
         id
     }
 
-    fn create(&mut self, mut fields: Fields) -> Result<(), ApiError> {
+    fn create(&mut self, mut fields: Fields) -> Result<Option<Change>, ApiError> {
         let mut given = fields.require_object("item")?;
         let item = Item::read(&given.require::<String>("type")?, given, self.settings.codec, self.abilities.ears)?;
         let at = match fields.take::<String>("previous_item_id")?.as_deref() {
@@ -161,8 +167,11 @@ impl Session {
                 Err(Fault::invalid("item.call_id", "must be that of an earlier function call"))?;
             }
         }
+        if item.parts().iter().any(|part| matches!(part, Part::Image(_))) {
+            return Ok(Some(Change::Item(at, item)));
+        }
         self.add(at, item);
-        Ok(())
+        Ok(None)
     }
 
     fn truncate(&mut self, now: Instant, mut fields: Fields) -> Result<(), ApiError> {
@@ -216,14 +225,17 @@ impl Session {
             if input.len() > MAX_INPUT_ITEMS {
                 Err(given.invalid("input", format_args!("must have at most {MAX_INPUT_ITEMS} items")))?;
             }
-            let read = |(index, item)| {
+            let items = order.input.insert(Vec::new());
+            for (index, item) in input.into_iter().enumerate() {
                 let mut item = given.nested(&format!("input[{index}]"), item)?;
-                Ok(match item.require::<String>("type")?.as_str() {
+                items.push(match item.require::<String>("type")?.as_str() {
                     "item_reference" => self.history.items[self.find(&mut item, "id", "invalid_value")?].clone(),
                     kind => Item::read(kind, item, self.settings.codec, self.abilities.ears)?,
-                })
-            };
-            order.input = Some(input.into_iter().enumerate().map(read).collect::<Result<_, ApiError>>()?);
+                });
+                if !fits(items, self.abilities.ears) {
+                    Err(given.invalid("input", "has more text or media than a conversation may hold"))?;
+                }
+            }
         }
         audio.finish().and(given.finish())?;
         if self.response.is_some() {
@@ -238,7 +250,8 @@ impl Session {
 fn renamed(error: &ApiError, root: &str) -> Value {
     let mut shown = error.to_json();
     let Some(theirs) = shown["param"].as_str().map(str::to_owned) else { return shown };
-    let ours = match theirs.as_str() {
+    let in_message = theirs.strip_prefix("messages[").and_then(|rest| rest.split_once("]."));
+    let ours = match in_message.map_or(theirs.as_str(), |(_, field)| field) {
         "modalities" => format!("{root}.output_modalities"),
         other => format!("{root}.{}", other.replacen("audio.", "audio.output.", 1).replacen(".function", "", 1)),
     };

@@ -46,15 +46,7 @@ impl History {
 
     /// Drops the oldest turns of a history that is over a limit.
     pub fn trim(&mut self, ears: Ears, outbox: &mut Outbox) {
-        loop {
-            let parts = || self.items.iter().flat_map(Item::parts);
-            let fits = self.items.len() <= MAX_ITEMS
-                && self.items.iter().map(Item::text_bytes).sum::<usize>() <= MAX_TEXT_BYTES
-                && parts().map(Part::media_bytes).sum::<usize>() <= MAX_MEDIA_BYTES
-                && (ears != Ears::Sound || parts().filter(|part| part.is_media()).count() <= MAX_MEDIA_PARTS);
-            if fits {
-                return;
-            }
+        while !fits(&self.items, ears) {
             let oldest = older_turns(self.items.iter()).unwrap_or_else(|| vec![self.items[0].id.clone()]);
             oldest.iter().for_each(|id| self.delete(id, outbox));
         }
@@ -77,6 +69,18 @@ impl History {
         let event = json!({"item_id": item.id, "content_index": 0, "audio_end_ms": heard.as_millis() as u64});
         outbox.event("conversation.item.truncated", event);
     }
+}
+
+pub fn media_bytes(items: &[Item]) -> usize {
+    items.iter().flat_map(Item::parts).map(Part::media_bytes).sum()
+}
+
+pub fn fits(items: &[Item], ears: Ears) -> bool {
+    let media = items.iter().flat_map(Item::parts).filter(|part| part.is_media());
+    items.len() <= MAX_ITEMS
+        && items.iter().map(Item::text_bytes).sum::<usize>() <= MAX_TEXT_BYTES
+        && media_bytes(items) <= MAX_MEDIA_BYTES
+        && (ears != Ears::Sound || media.count() <= MAX_MEDIA_PARTS)
 }
 
 /// The ids of the older half of the turns, less the system's messages. A conversation that loses its start misses the

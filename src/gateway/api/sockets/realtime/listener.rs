@@ -20,6 +20,8 @@ const LEAD: usize = 32 * FRAME;
 const TAIL: usize = 6 * FRAME;
 /// What is kept of audio with no voice in it, for a client that commits it all the same.
 const QUIET: usize = 30_000 * MS;
+/// Each pause has the whole turn heard again, so those of a longer one are not told.
+const GUESSED: usize = 30_000 * MS;
 
 pub enum Cue {
     Started {
@@ -115,14 +117,17 @@ impl Listener {
         }
         if self.detector.suspected > 0 {
             speech.suspected_until = now;
-            cues.extend(std::mem::take(&mut speech.paused).then_some(Cue::Resumed));
+            if std::mem::take(&mut speech.paused) {
+                cues.pop_if(|cue| matches!(cue, Cue::Paused(_)));
+                cues.push(Cue::Resumed);
+            }
         }
         let (quiet, end) = (now - speech.voiced_until, now.min(speech.suspected_until + TAIL));
         let sound = || self.samples[speech.start - self.first..end - self.first].into();
         if quiet >= silence.max(1) || now - speech.start >= 1000 * MAX_SECONDS * MS {
             cues.push(Cue::Stopped { ms: now / MS, sound: sound() });
             self.forget(end);
-        } else if now == speech.suspected_until + TAIL {
+        } else if now == speech.suspected_until + TAIL && now - speech.start <= GUESSED {
             cues.push(Cue::Paused(sound()));
             speech.paused = true;
         }

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::commands::Proposal;
 use super::guesses::Guesses;
 use super::hearing::Hearing;
-use super::history::{History, older_turns};
+use super::history::{History, media_bytes, older_turns};
 use super::item::{Item, Part};
 use super::listener::{Cue, Listener};
 use super::request::Request;
@@ -24,6 +24,8 @@ use crate::gateway::{Event, Origin};
 const MIN_ROOM: u32 = 256;
 /// A response that has no output by then is announced without.
 const ANNOUNCE_AFTER: Duration = Duration::from_secs(1);
+/// Two minutes. With the longest turn on top, the history still loses no sound before it is heard.
+const MAX_UNHEARD_BYTES: usize = 8 << 20;
 
 pub struct Session {
     pub origin: Origin,
@@ -152,7 +154,8 @@ impl Session {
         if self.hearing.is_none() && self.turn.is_none() && self.response.is_none() && self.owes_response {
             self.owes_response = false;
             // A noise that held no words gets no answer.
-            if self.history.items.iter().rfind(|item| !item.is_blank()).is_some_and(|item| item.has_role("user")) {
+            let last = self.history.items.iter().rfind(|item| !item.is_blank() && !item.has_role("system"));
+            if last.is_some_and(|item| item.has_role("user")) {
                 self.respond(now, Order::usual(&self.settings));
             }
         }
@@ -265,6 +268,10 @@ impl Machine for Session {
 
     fn complain(&mut self, error: ApiError) {
         self.outbox.event("error", json!({"error": error.to_json()}));
+    }
+
+    fn is_behind(&self) -> bool {
+        self.hearing.is_some() && media_bytes(&self.history.items) > MAX_UNHEARD_BYTES
     }
 
     fn tick(&mut self, now: Instant) {

@@ -10,6 +10,7 @@ use super::request::Request;
 use super::{Abilities, Ears, joined};
 use crate::gateway::api::Fields;
 
+const MAX_PROMPT_BYTES: usize = 64 << 10;
 const MAX_INSTRUCTION_BYTES: usize = 256 << 10;
 /// These go into the chat request as they are.
 const CHAT_FIELDS: [&str; 5] = ["parallel_tool_calls", "temperature", "seed", "ignore_eos", "stages"];
@@ -215,6 +216,9 @@ fn read_transcription(mut fields: Fields) -> Result<Transcription, Fault> {
     let transcription = Transcription { language: text("language")?, prompt: text("prompt")?, ..Default::default() };
     if let Some(language) = transcription.language.as_ref().filter(|name| find_language(name).is_none()) {
         return Err(fields.invalid("language", format_args!("must be a code such as en, got {language:?}")));
+    }
+    if transcription.prompt.as_ref().is_some_and(|prompt| prompt.len() > MAX_PROMPT_BYTES) {
+        return Err(fields.invalid("prompt", format_args!("must have at most {MAX_PROMPT_BYTES} bytes")));
     }
     fields.finish().map(|()| transcription)
 }

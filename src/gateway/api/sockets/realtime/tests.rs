@@ -203,3 +203,35 @@ fn a_history_past_its_limit_loses_its_older_half() {
     (0..1024).for_each(|turn| bench.write("user", &turn.to_string()));
     assert_eq!(bench.respond().contents()[..3], ["s", "512", "513"]);
 }
+
+#[test]
+fn a_session_with_minutes_of_unheard_sound_takes_no_message_until_it_catches_up() {
+    let mut bench = Bench::new();
+    for _ in 0..3 {
+        assert!(!bench.session.is_behind());
+        bench.cue(Cue::Stopped { ms: 0, sound: vec![0.1; 60 * 16_000].into() });
+    }
+    assert!(bench.session.is_behind());
+    let transcription = bench.asked();
+    bench.give(&transcription, Ok(vec![text("Hi"), done()]));
+    assert!(!bench.session.is_behind());
+}
+
+#[test]
+fn a_system_message_that_comes_while_a_turn_is_heard_does_not_cancel_its_answer() {
+    let mut bench = Bench::new();
+    bench.cue(Cue::Stopped { ms: 900, sound: sound(0.1) });
+    let transcription = bench.asked();
+    bench.write("system", "Speak French.");
+    bench.give(&transcription, Ok(vec![text("Hi"), done()]));
+    assert_eq!(bench.asked().contents(), ["Hi", "Speak French."]);
+}
+
+#[test]
+fn references_cannot_make_an_input_larger_than_a_history() {
+    let mut bench = Bench::new();
+    bench.write("user", &"a".repeat(200 << 10));
+    let reference = json!({"type": "item_reference", "id": bench.session.history.last_id()});
+    bench.send(json!({"type": "response.create", "response": {"input": vec![reference; 6]}}));
+    assert_eq!(bench.events("error")[0]["error"]["param"], "response.input");
+}

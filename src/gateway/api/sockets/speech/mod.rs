@@ -159,7 +159,7 @@ impl Reader {
     /// Announces the current sentence, unless that is done.
     fn start(&mut self, first_bytes: &[u8]) {
         let (Some(config), Some(sentence @ Sentence { bytes: 0, .. })) = (&self.config, &self.current) else { return };
-        let rate = config.body["sample_rate"].as_u64().or(media::wav::rate(first_bytes).map(u64::from));
+        let rate = config.body["sample_rate"].as_f64().map(|rate| rate as u32).or(media::wav::rate(first_bytes));
         self.emit(json!({
             "type": "audio.start", "sentence_index": self.sentence_index, "sentence_text": sentence.text.trim(),
             "format": config.body["response_format"], "sample_rate": rate, "request_id": sentence.ticket.id(),
