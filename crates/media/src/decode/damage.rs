@@ -1,6 +1,5 @@
-//! How much of a damaged sound is lost. ffmpeg skips what it cannot read, and still ends well.
+//! How much of a damaged file is lost. ffmpeg skips what it cannot read, and still ends well.
 
-use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -26,13 +25,8 @@ pub fn check(upload: &Upload, decoded: f64) -> Result<()> {
     // These have no times of their own, so a frame's place is measured in bytes.
     let in_bytes = matches!(header.container.as_str(), "mp3" | "aac");
     let entries = if in_bytes { "frame=pkt_pos,pkt_size" } else { "frame=best_effort_timestamp_time,nb_samples" };
-    let mut listing =
-        upload.decode("ffprobe", &["-select_streams", "a:0", "-of", "csv=p=0", "-show_entries", entries])?;
-    let frames = BufReader::new(listing.program.take_output()?).lines().map_while(Result::ok).filter_map(|line| {
-        let mut fields = line.split(',').map(|field| field.parse::<f64>().ok());
-        let (start, size) = (fields.next()??, fields.next()??);
-        Some(start..start + if in_bytes { size } else { size / rate })
-    });
+    let (mut listing, frames) = upload.list(&["-select_streams", "a:0", "-show_entries", entries])?;
+    let frames = frames.map(|(start, size)| start..start + if in_bytes { size } else { size / rate });
 
     let (mut lost, mut kept, mut end) = (0.0, 0.0, None);
     // What ffmpeg skips in AAC does not move the later places, so that gap shows only before the end of the file.
@@ -48,11 +42,15 @@ pub fn check(upload: &Upload, decoded: f64) -> Result<()> {
     listing.finish()?;
     let lost = match in_bytes {
         true => lost / f64::max(kept, 1.0) * decoded,
-        false => number(&stream["duration"]).or(header.seconds).map_or(lost, |stated| lost.max(stated - decoded)),
+        false => lost.max(header.promise(stream) - decoded),
     };
+    tolerate(lost, decoded, "sound")
+}
+
+pub fn tolerate(lost: f64, decoded: f64, part: &str) -> Result<()> {
     ensure!(
         lost <= MAX_LOST_SECONDS.min(MAX_LOST_SHARE * (decoded + lost)),
-        "is damaged: about {lost:.1} s of its sound cannot be decoded. To use the rest, convert it with ffmpeg first"
+        "is damaged: about {lost:.1} s of its {part} cannot be decoded. To use the rest, convert it with ffmpeg first"
     );
     Ok(())
 }

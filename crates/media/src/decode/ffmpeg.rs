@@ -1,6 +1,6 @@
 //! Runs ffprobe and ffmpeg on an upload. As processes, they keep a decoder's crash away from the server.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -24,8 +24,11 @@ pub struct Upload {
 
 pub struct Header {
     streams: Vec<Value>,
-    /// A recorder that streams leaves it out.
-    pub seconds: Option<f64>,
+    pub seconds: f64,
+    /// What the file says of its length. A recorder that streams says nothing.
+    stated: Option<f64>,
+    /// Ogg and Matroska state the time at which they end, and that at which they start need not be zero.
+    offset: f64,
     pub container: String,
 }
 
@@ -44,15 +47,41 @@ impl Upload {
     }
 
     pub fn probe(&self) -> Result<Header> {
-        let entries = "format=format_name,duration:stream=codec_type,width,height,sample_rate,duration";
+        let entries = "format=format_name,start_time,duration:stream=codec_type,width,height,sample_rate,duration";
         let problem = "is no WAV, MP3, FLAC, Ogg, MP4 or WebM file, or is damaged";
         let mut probe = self.run("ffprobe", &["-of", "json", "-show_entries", entries], problem.into())?;
         let mut report: Value = serde_json::from_slice(&probe.read(u64::MAX)?)?;
         let container = report["format"]["format_name"].as_str().unwrap_or_default().to_owned();
-        // Bare AAC has no length. ffprobe guesses one from the first frames, and a quiet start makes that far too long.
-        let seconds = number(&report["format"]["duration"]).filter(|_| container != "aac");
-        check_duration(seconds.unwrap_or(0.0), self.max_seconds)?;
-        Ok(Header { streams: serde_json::from_value(report["streams"].take())?, seconds, container })
+        let [start, stated] = ["start_time", "duration"].map(|name| number(&report["format"][name]));
+        let offset = start.filter(|_| matches!(container.as_str(), "ogg" | "matroska,webm")).unwrap_or(0.0).max(0.0);
+        // For AAC and some MP3s, ffprobe guesses from the first frames, and a quiet start makes that far too long.
+        let credible = stated.filter(|seconds| offset < 1.0 && (0.0..=self.max_seconds).contains(seconds));
+        let seconds = credible.map_or_else(|| self.measure(), Ok)?;
+        check_duration(seconds, self.max_seconds)?;
+        Ok(Header { streams: serde_json::from_value(report["streams"].take())?, seconds, stated, offset, container })
+    }
+
+    /// The time from the first packet to the end of the last.
+    fn measure(&self) -> Result<f64> {
+        let (mut first, mut seconds) = (None, 0.0);
+        let (mut listing, packets) = self.list(&["-show_entries", "packet=pts_time,duration_time"])?;
+        for (start, length) in packets {
+            seconds = f64::max(seconds, start + length - *first.get_or_insert(start));
+            if seconds > self.max_seconds + 1.0 {
+                return Ok(seconds);
+            }
+        }
+        listing.finish().map(|()| seconds)
+    }
+
+    /// The lines of a report of ffprobe's that begin with two numbers. A second that is not known counts as zero.
+    pub fn list(&self, arguments: &[&str]) -> Result<(Conversion, impl Iterator<Item = (f64, f64)> + use<>)> {
+        let mut listing = self.decode("ffprobe", &[&["-of", "csv=p=0"], arguments].concat())?;
+        let pairs = BufReader::new(listing.program.take_output()?).lines().map_while(Result::ok).filter_map(|line| {
+            let mut fields = line.split(',').map(|field| field.parse::<f64>().ok());
+            Some((fields.next()??, fields.next()?.unwrap_or(0.0)))
+        });
+        Ok((listing, pairs))
     }
 
     /// A header may lie, so the output stops just past the limit of time, where the caller can see that it is over.
@@ -63,7 +92,7 @@ impl Upload {
         self.decode("ffmpeg", &[&bounds, output, &["pipe:1"]].concat())
     }
 
-    pub fn decode(&self, program: &str, arguments: &[&str]) -> Result<Conversion> {
+    fn decode(&self, program: &str, arguments: &[&str]) -> Result<Conversion> {
         let limits = format!("{MAX_CPU_SECONDS} s of CPU time or {} GiB of memory", MAX_MEMORY_BYTES >> 30);
         self.run(program, arguments, format!("is damaged, or takes over {limits} to decode"))
     }
@@ -92,6 +121,11 @@ impl Header {
     /// The first `audio` or `video` stream.
     pub fn stream(&self, kind: &str) -> Option<&Value> {
         self.streams.iter().find(|stream| stream["codec_type"] == kind)
+    }
+
+    /// The length that the file promises for one of its streams, or zero.
+    pub fn promise(&self, stream: &Value) -> f64 {
+        number(&stream["duration"]).or(self.stated).map_or(0.0, |end| end - self.offset)
     }
 }
 

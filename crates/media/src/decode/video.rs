@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::ffmpeg::Upload;
 use super::sound::soundtrack;
-use super::{Frames, MAX_SECONDS, check_area, check_duration};
+use super::{Frames, MAX_SECONDS, check_area, check_duration, damage};
 
 pub const MAX_FRAMES: u32 = 256;
 /// Frames are scaled down to fit both.
@@ -24,16 +24,21 @@ pub fn video(bytes: &[u8], rate: FrameRate, sound_rate: Option<u32>) -> Result<(
     let header = upload.probe()?;
     let stream = header.stream("video").context("has no video")?;
     check_area(stream["width"].as_u64().unwrap_or(0), stream["height"].as_u64().unwrap_or(0))?;
-    let most = f64::from(rate.max_frames);
-    let per_second = header.seconds.map_or(rate.per_second, |seconds| rate.per_second.min(most / seconds.abs()));
-    let expected = header.seconds.map_or(most, |seconds| (seconds.abs() * per_second).ceil());
+    let per_second = rate.per_second.min(f64::from(rate.max_frames) / header.seconds);
+    let expected = (header.seconds * per_second).ceil().max(1.0);
     let scale = format!("min(1,sqrt({}/(iw*ih)))", FRAME_PIXELS.min(VIDEO_PIXELS / expected));
     let filter = format!("fps={per_second}:eof_action=pass,scale='max(1,iw*{scale})':'max(1,ih*{scale})'");
     // One frame is for rounding, and one shows that there are too many.
     let limit = (expected + 2.0).to_string();
     let output =
         ["-map", "0:v:0", "-vf", &filter, "-frames:v", &limit, "-pix_fmt", "rgb24", "-c:v", "ppm", "-f", "image2pipe"];
-    let mut frames = split_frames(&upload.convert(&output)?.read(u64::MAX)?).context("has no frames")?;
+    let mut conversion = upload.convert(&output)?;
+    let mut frames = split_frames(&conversion.read(u64::MAX)?).context("has no frames")?;
+    if !conversion.program.complaints().is_empty() {
+        // The last frame may fall short of the next one's time.
+        let decoded = f64::from(frames.count + 1) / per_second;
+        damage::tolerate(header.promise(stream) - decoded, decoded, "frames")?;
+    }
     ensure!(
         f64::from(frames.count) <= expected + 1.0,
         "has over {expected} frames at {per_second} a second, and its header does not say so"
