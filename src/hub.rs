@@ -38,12 +38,18 @@ fn search(model: &str, random_weights: bool) -> Result<(Family, PathBuf)> {
         [owner, name, ref entry @ ..] if owner.starts_with(char::is_alphanumeric) => {
             let (repository, entry) =
                 (HFClientSync::new()?.model(owner, name), Path::new(entry.first().unwrap_or(&"")));
-            let gather = |online| Family::gather(&Hub { repository: &repository, online }, entry, random_weights);
+            let head = hf_hub::resolve_cache_dir().join(format!("models--{owner}--{name}/refs/main"));
+            let gather =
+                |online| Family::gather(&Hub { repository: &repository, head: &head, online }, entry, random_weights);
             let offline = std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| TRUE.contains(&&*value.to_uppercase()));
-            let _turn = lock(owner, name);
             // A model that is in the cache needs no network.
-            gather(false)
-                .or_else(|error| if offline { Err(error.context("HF_HUB_OFFLINE is set")) } else { gather(true) })
+            gather(false).or_else(|error| {
+                if offline {
+                    return Err(error.context("HF_HUB_OFFLINE is set"));
+                }
+                let _turn = lock(owner, name);
+                gather(false).or_else(|_| gather(true))
+            })
         }
         _ => bail!("the model {model:?} is no file or folder, and no hub id of the form OWNER/NAME"),
     };
@@ -88,6 +94,8 @@ impl Fetch for Local {
 
 struct Hub<'a> {
     repository: &'a HFRepositorySync<RepoTypeModel>,
+    /// The cache's note of its commit. Files of a later one would land in another folder.
+    head: &'a Path,
     online: bool,
 }
 
@@ -99,6 +107,8 @@ impl Fetch for Hub<'_> {
             .with_style(style)
             .with_message(name.file_name().unwrap_or_default().display().to_string());
         let download = self.repository.download_file().filename(name.to_string_lossy()).local_files_only(!self.online);
+        let download =
+            download.maybe_revision(std::fs::read_to_string(self.head).ok().map(|commit| commit.trim().to_owned()));
         match download.maybe_progress(self.online.then(|| Progress::new(Bar(bar)))).send() {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),

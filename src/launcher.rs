@@ -48,7 +48,14 @@ pub struct Launcher<'a> {
 impl<'a> Launcher<'a> {
     pub fn new(gateway: &'a Arc<Gateway>, rendezvous: &'a Rendezvous) -> Result<Self> {
         let config = rendezvous.folder.path().join("pipeline.toml");
-        std::fs::write(&config, toml::to_string(&gateway.pipeline.config)?)?;
+        let mut settings = gateway.pipeline.config.clone();
+        // A relative path would be read as beside this file.
+        for model in settings.stages.values_mut().filter_map(|stage| stage.model.as_mut()) {
+            if crate::hub::is_local(model.as_ref()) {
+                *model = std::path::absolute(&model)?.to_string_lossy().into();
+            }
+        }
+        std::fs::write(&config, toml::to_string(&settings)?)?;
         Ok(Self { gateway, rendezvous, config, posts: Vec::new() })
     }
 

@@ -1,6 +1,7 @@
 //! `omnistage run`: one request, through the same workers that a server has.
 
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -52,11 +53,8 @@ impl Wanted {
 pub fn run(cli::Run { prompt, output, fields, model, pipeline }: cli::Run) -> Result<()> {
     let extension = output.as_ref().map(|path| path.extension().unwrap_or_default().to_string_lossy().to_lowercase());
     let wanted = Wanted::parse(extension.as_deref().unwrap_or("txt"), &fields)?;
-    // Written beside its place and moved there whole, so that a cut reply never looks like a finished one.
-    let draft = output
-        .as_deref()
-        .map(|path| draft_for(path).with_context(|| format!("cannot write {}", path.display())))
-        .transpose()?;
+    // A file that cannot be written is refused before the work.
+    output.as_deref().map(draft_for).transpose()?;
 
     deployment::with_workers(Pipeline::load(model.as_deref(), &pipeline)?.without_listeners(), async |gateway| {
         let mut signals = StopSignals::listen()?;
@@ -69,7 +67,8 @@ pub fn run(cli::Run { prompt, output, fields, model, pipeline }: cli::Run) -> Re
             Wanted::Speech(format, _) => format.seal(&mut file),
             Wanted::Pictures(..) => {}
         }
-        if let Some((mut draft, path)) = draft.zip(output) {
+        if let Some(path) = output {
+            let mut draft = draft_for(&path)?;
             draft.write_all(&file)?;
             draft.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
             tracing::info!("wrote {}", path.display());
@@ -78,9 +77,11 @@ pub fn run(cli::Run { prompt, output, fields, model, pipeline }: cli::Run) -> Re
     })
 }
 
+/// A reply is written beside its place and moved there whole, so that a cut one never looks finished.
 fn draft_for(path: &Path) -> Result<tempfile::NamedTempFile> {
-    let folder = std::path::absolute(path)?.with_file_name("");
-    Ok(tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666)).tempfile_in(folder)?)
+    let (folder, anyone) = (std::path::absolute(path)?.with_file_name(""), PermissionsExt::from_mode(0o666));
+    let draft = tempfile::Builder::new().permissions(anyone).tempfile_in(folder);
+    draft.with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// A pipeline with no thinker speaks or films the prompt itself, and an image always shows the prompt.

@@ -109,8 +109,9 @@ fn explain(messages: &[Message], admitted: f64) {
     };
     let Some(output) = first(Kind::Bytes).or_else(|| first(Kind::Token)) else { return };
     let cause = |effect: &&Message| {
-        let inputs =
-            messages.iter().filter(|input| input.args.to == effect.args.from && input.taken() <= effect.made());
+        // Replicas that share a request also send to each other, and that is time in their stage.
+        let feeds = |input: &&Message| input.args.to == effect.args.from && input.args.from != input.args.to;
+        let inputs = messages.iter().filter(feeds).filter(|input| input.taken() <= effect.made());
         inputs.max_by(|one, other| one.taken().total_cmp(&other.taken()))
     };
     let chain: Vec<_> = std::iter::successors(Some(output), cause).collect();

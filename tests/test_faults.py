@@ -195,7 +195,7 @@ def test_workers_join_over_tcp_in_any_order_and_only_with_the_secret():
                 peer.connect(f"tcp://{address}")
                 for frames, line in [
                     ([b"\x09\x00"], "protocol version 9"),
-                    ([b"\x02\x00" + b"\xff" * 20], "malformed"),
+                    ([b"\x03\x00" + b"\xff" * 20], "malformed"),
                     ([b"a", b"b", b"c"], "not those of a packet"),
                 ]:
                     peer.send_multipart(frames)

@@ -127,3 +127,11 @@ def test_a_command_that_prints_ends_quietly_when_its_reader_has_gone():
     with open(writer) as closed:
         result = subprocess.run([PROGRAM, "completions", "bash"], stdout=closed, stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (-signal.SIGPIPE, b"")
+
+
+def test_a_model_is_found_by_a_relative_path_under_a_long_tmpdir_and_workers_share_the_log_level(tmp_path):
+    long = tmp_path / ("long" * 30)
+    long.mkdir()
+    options = {"cwd": ROOT / "tests/qwen3_omni/tiny", "env": os.environ | {"TMPDIR": str(long)}}
+    result = run("run", "Hi", "--model=.", "--random-weights", "--set=thinker.sampling.max_tokens=2", "--log=error", **options)
+    assert result.returncode == 0 and result.stdout and not result.stderr, result.stderr

@@ -45,8 +45,7 @@ impl<R: Runner> Runner for Courteous<R> {
         let soon = Instant::now() + MARGIN;
         self.declare(ready.iter().any(|&id| desk.runs_out(id, PACE).is_some_and(|time| time < soon)));
         if !ready.is_empty() && !self.is_pressed && self.pressed.load(Relaxed) > 0 {
-            std::thread::sleep(LOOK_AGAIN);
-            self.mailbox.wake();
+            self.mailbox.rest(LOOK_AGAIN);
             return Vec::new();
         }
         let outcomes = self.runner.step(desk, ready);

@@ -71,6 +71,19 @@ impl<S> Mailbox<S> {
         self.changed.notify_one();
     }
 
+    /// Sleeps on the device thread, which counts as no work, and then takes another turn.
+    pub fn rest(&self, time: Duration) {
+        let start = Instant::now();
+        std::thread::sleep(time);
+        self.activity
+            .lock()
+            .expect("no holder panics")
+            .working_since
+            .iter_mut()
+            .for_each(|since| *since += start.elapsed());
+        self.wake();
+    }
+
     pub fn close(&self) {
         self.orders.lock().expect("no holder panics").take();
         self.changed.notify_one();

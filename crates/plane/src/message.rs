@@ -153,7 +153,7 @@ impl Message {
 
     /// The tensors that travel beside this message's header.
     pub(crate) fn tensors_mut(&mut self) -> &mut [RawTensor] {
-        use crate::Payload::{Branch, Bytes, Conditioning, Frames, Samples, Snapshot, Video};
+        use crate::Payload::{Branch, Bytes, Conditioning, End, Frames, Notice, Samples, Snapshot, Token, Video};
         match self {
             Self::Request { body: Body::Data { chunk, .. }, .. } => match &mut chunk.payload {
                 Frames { frames: tensor, .. }
@@ -163,7 +163,7 @@ impl Message {
                 | Snapshot(crate::Snapshot { state: tensor, .. })
                 | Branch { tensor, .. }
                 | Conditioning { tensor, .. } => std::slice::from_mut(tensor),
-                _ => &mut [],
+                Token { .. } | Notice(_) | End(_) => &mut [],
             },
             Self::Request { body: Body::Reserve { job, .. }, .. } => match &mut **job {
                 Job { input: Input::Media { tracks, .. }, .. } => tracks,

@@ -108,7 +108,7 @@ impl Sockets {
             for (link, watched) in dialled.chain([(None, &mut self.listener)]) {
                 while let Some(mut frames) = watched.receive(cx) {
                     received = true;
-                    // Tensors go from the end that dials.
+                    // A producer dials its consumer, so a dialled socket is the one that sends tensors.
                     if link.is_some() && !std::mem::replace(&mut watched.has_heard, true) {
                         widen_ipc(&mut frames[0]);
                     }
