@@ -127,6 +127,7 @@ ROWS = {
     "depth": (127, lambda n: (CHAT, user("Hi", metadata=nested(n - 1))), "recursion limit"),
     "values": (250_000, lambda n: (CHAT, user('",[{' * 99, metadata=[0] * (n - 5)))),
     "messages": (4096, lambda n: (CHAT, {"messages": user("Hi")["messages"] * n})),
+    "parts": (256, lambda n: (CHAT, user([{"type": "text", "text": "a"}] * n))),
     "text": (2 * MIB, lambda n: (CHAT, user("a" * n))),
     "tools": (128, lambda n: (CHAT, user("Hi", tools=tools(n)))),
     "tool bytes": (MIB, lambda n: (CHAT, user("Hi", tools=tools(1, "a" * (n - 43))))),
@@ -329,6 +330,12 @@ def test_a_damaged_sound_is_refused_unless_little_of_it_is_lost(bare, tmp_path, 
 def test_bare_aac_is_not_refused_for_a_length_that_is_guessed_from_its_quiet_start(bare, tmp_path):
     file = made(tmp_path, "a.aac", "anoisesrc=d=80:r=16000,adelay=10s", "-aac_coder", "fast", "-b:a", "90k")
     assert status(bare, CHAT, user([part("audio", file)])) == 503
+
+
+def test_a_sound_is_not_refused_for_a_length_that_its_header_gives_wrongly(bare, tmp_path):
+    guessed = made(tmp_path, "a.mp3", "anoisesrc=d=350:r=44100,adelay=10s", "-q:a", "0", "-write_xing", "0")
+    late = made(tmp_path, "a.ogg", "sine=d=70:r=16000", "-output_ts_offset", "3000")
+    assert [status(bare, CHAT, user([part("audio", file)])) for file in (guessed, late)] == [503, 503]
 
 
 def test_a_fetch_is_limited_in_size(tmp_path):

@@ -214,7 +214,28 @@ def test_a_recording_with_no_length_in_its_header_is_read_to_its_end(server, mak
     assert prompt_tokens(server, part("audio", wav[:size] + bytes(4) + wav[size + 4 :])) == 10 + 26
     webm = part("video", make("a.webm", "testsrc=s=96x64:d=4:r=5", options="-live 1"))
     assert prompt_tokens(server, webm, video_min_pixels=1) == 10 + 4 * 6
-    assert "over 2 frames" in server.error(CHAT, user([webm], video_max_frames=2))["message"]
+    assert prompt_tokens(server, webm, video_min_pixels=1, video_max_frames=2) == 10 + 6
+
+
+def test_no_part_of_a_stop_string_is_spoken(server):
+    words = hear(server, spoken("Hello"))[0].split()
+    # Both stop strings span several tokens, and start at the same one.
+    short, long = (hear(server, spoken("Hello", stop=" " + " ".join(words[5:end]))) for end in (7, 10))
+    assert_same(short, long)
+
+
+def test_a_video_whose_clock_starts_late_has_all_its_frames(server, make):
+    for start in (0, 600, 1300):
+        video = part("video", make("a.mkv", "testsrc=s=96x64:d=20:r=5", options=f"-output_ts_offset {start}"))
+        assert prompt_tokens(server, video, video_min_pixels=1) == 10 + 20 * 6
+
+
+def test_a_cut_picture_is_refused_and_one_with_a_trailer_is_not(server, make):
+    jpeg = make("a.jpg", "testsrc=s=320x240", options="-frames:v 1")
+    assert prompt_tokens(server, part("image", jpeg + b"trailer")) == prompt_tokens(server, part("image", jpeg))
+    mp4 = make("a.mp4", "testsrc=s=96x64:d=20:r=5", options="-movflags +faststart")
+    for kind, file in [("image", jpeg), ("video", mp4), ("video", make("a.webm", "testsrc=s=96x64:d=20:r=5"))]:
+        assert "damaged" in server.error(CHAT, user([part(kind, file[: len(file) // 2])]))["message"]
 
 
 def test_a_long_or_large_video_is_thinned_and_scaled(server, make):

@@ -111,3 +111,8 @@ def test_the_reply_is_the_same_after_the_loss_of_the_encoder_and_of_the_thinker(
             kill("thinker")
             chunks = events(stream + response.read())[:-1]
         assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == expected
+
+
+def test_a_chats_options_for_the_encoder_reach_it(voice, questions):
+    request = user([sound(questions[0][0])], stages={"encoder": {"top_k": 3}})
+    assert "encoder" in voice.error(CHAT, request)["message"]

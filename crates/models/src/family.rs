@@ -82,9 +82,14 @@ impl Footprint {
     /// Of the tensors that a hollow checkpoint was asked for, and the values in a token's cache.
     pub(crate) fn of(hollow: &Checkpoint, cache_values: i64, workspace_mib: u64, placement: Placement) -> Self {
         let values: i64 = hollow.asked().values().map(|shape| shape.iter().product::<i64>()).sum();
-        let [weights, per_cache_token] =
-            [values, cache_values].map(|values| values as u64 * placement.kind().elt_size_in_bytes() as u64);
-        Self { weights, workspace: workspace_mib << 20, per_cache_token, most_cache_tokens: 1 << 16 }
+        let width = placement.kind().elt_size_in_bytes() as u64;
+        Self {
+            // The CPU keeps matrices as they are stored, which is in two bytes at least.
+            weights: values as u64 * if placement.device.is_cuda() { width } else { 2 },
+            workspace: workspace_mib << 20,
+            per_cache_token: cache_values as u64 * width,
+            most_cache_tokens: 1 << 16,
+        }
     }
 }
 
@@ -164,10 +169,14 @@ impl Family {
     pub fn footprint(self, actor: Actor, path: &Path, placement: Placement) -> Result<Option<Footprint>> {
         match self {
             Self::Qwen3Omni => qwen3_omni::footprint(actor, path, placement).map(Some),
-            Self::Llama if placement.device.is_cuda() => llama::footprint(path, placement).map(Some),
-            Self::Voxtral if placement.device.is_cuda() => voxtral::footprint(actor, path, placement).map(Some),
             Self::Wan => wan::Config::read(path)?.footprint(actor, placement).map(Some),
-            _ => Ok(None),
+            _ if !placement.device.is_cuda() => Ok(None),
+            Self::Llama => llama::footprint(path, placement).map(Some),
+            Self::Voxtral => voxtral::footprint(actor, path, placement).map(Some),
+            Self::Whisper => whisper::footprint(path, placement).map(Some),
+            // Their weights are small beside their activations.
+            Self::Piper | Self::Rife => Ok(Some(Footprint::of(&Checkpoint::hollow(), 0, 1024, placement))),
+            Self::StandIn => Ok(None),
         }
     }
 

@@ -15,6 +15,7 @@ mod model;
 pub mod piper;
 pub mod qwen3_omni;
 pub mod rife;
+pub mod sentences;
 mod stand_in;
 pub mod video;
 pub mod voxtral;

@@ -10,6 +10,8 @@ use super::tools::read_call;
 use crate::pipeline::Config;
 
 pub const MAX_MESSAGES: usize = 4096;
+/// Qwen3-Omni's template takes time in the square of a message's parts.
+const MAX_PARTS: usize = 256;
 const MAX_ATTACHMENTS: usize = 32;
 
 pub struct Messages {
@@ -72,6 +74,9 @@ impl Messages {
         };
         let content = match message.take("content")?.or(said).or((!calls.is_empty()).then(|| json!(""))) {
             Some(Value::String(text)) => Content::Text(self.count(text)),
+            Some(Value::Array(parts)) if parts.len() > MAX_PARTS => {
+                return Err(message.invalid("content", format_args!("must have at most {MAX_PARTS} parts")));
+            }
             Some(Value::Array(parts)) => {
                 let part = |(index, part)| self.read_part(message.nested(&format!("content[{index}]"), part)?);
                 Content::Parts(parts.into_iter().enumerate().map(part).collect::<Result<_, _>>()?)

@@ -41,6 +41,7 @@ pub struct Plan<'a> {
     pub model: String,
     /// Each stage comes after those that feed it.
     route: Vec<&'a Stage>,
+    /// For each stage of the route, and last for a chat's encoder.
     options: Vec<Sampling>,
     speech: Option<Speech>,
     pub clip: Option<Clip>,
@@ -98,7 +99,7 @@ impl<'a> Plan<'a> {
         let is_chosen = |stage: &&Stage| chosen.iter().flatten().any(|other| other.name == stage.name);
         let route: Vec<_> = pipeline.stages.iter().filter(is_chosen).collect();
         fields.skip(&["user", "metadata", "request_id", "safety_identifier", "prompt_cache_key"]);
-        let mut options = vec![Sampling::default(); route.len()];
+        let mut options = vec![Sampling::default(); route.len() + 1];
         options[0] = sampling(fields)?;
         let mut plan = Self { gateway, model, route, options, speech: None, clip: None };
         plan.read_stage_options(fields)?;
@@ -119,7 +120,7 @@ impl<'a> Plan<'a> {
         for (index, entry) in list.into_iter().enumerate() {
             let mut entry = fields.nested(&format!("sampling_params_list[{index}]"), entry)?;
             entry.skip(&["detokenize"]);
-            self.overlay(Some(index), entry)?;
+            self.overlay((index < self.route.len()).then_some(index), entry)?;
         }
         for name in ["stage_params", "stage_sampling", "stages"] {
             let mut stages = fields.object(name)?.unwrap_or_default();
@@ -131,7 +132,7 @@ impl<'a> Plan<'a> {
                     ));
                 }
                 self.overlay(
-                    self.route.iter().position(|leg| leg.name == stage),
+                    self.route.iter().copied().chain(self.encoder()).position(|leg| leg.name == stage),
                     stages.object(&stage)?.unwrap_or_default(),
                 )?;
             }
@@ -211,11 +212,11 @@ impl<'a> Plan<'a> {
 
     /// A conversation visits the encoder only if it has media.
     pub fn chat_itinerary(self, turns: Vec<Turn>, media: Option<Input>) -> Itinerary {
-        let encoding = self.encoder().zip(media);
+        let (encoding, options) = (self.encoder().zip(media), self.options[self.route.len()].clone());
         let mut legs = self.itinerary(Input::Chat(turns));
         if let Some((encoder, input)) = encoding {
             legs.iter_mut().flat_map(|leg| &mut leg.feeds).for_each(|next| *next += 1);
-            let job = Job { input, sampling: encoder.settings.sampling.clone(), ..Job::default() };
+            let job = Job { input, sampling: options.or(&encoder.settings.sampling), ..Job::default() };
             legs.insert(0, Leg { stage: encoder.name.clone(), job, feeds: vec![1], to_client: false });
         }
         legs

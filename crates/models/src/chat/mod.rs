@@ -27,7 +27,7 @@ pub use conversation::Conversation;
 pub use listening::Dialogue;
 pub use reply::Reply;
 pub(crate) use template::{TOOL_TEMPLATE, Template};
-pub(crate) use vocabulary::{byte_level_tokenizer, made_up_tokenizer};
+pub(crate) use vocabulary::{byte_level_tokenizer, made_up_tokenizer, over_bytes};
 
 use crate::files::{read_optional_json, read_tokenizer};
 use calls::{Calls, parse};

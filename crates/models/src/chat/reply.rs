@@ -48,8 +48,9 @@ impl Reply {
         }
     }
 
-    pub fn may_call(&self) -> bool {
-        self.calls.is_some()
+    /// Whether a token may turn out to be part of a tool call or a stop string.
+    pub fn may_withhold(&self) -> bool {
+        self.calls.is_some() || !self.stops.is_empty()
     }
 
     /// Returns the token's chunk and, if the reply ends with it, the end.

@@ -11,6 +11,10 @@ impl Stops {
         Self { strings, held: String::new() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.strings.is_empty()
+    }
+
     /// Returns the text that is now sure to be part of the reply, and whether a stop string follows it.
     pub fn push(&mut self, text: &str, is_last: bool) -> (String, bool) {
         self.held.push_str(text);

@@ -21,18 +21,23 @@ pub fn byte_level_tokenizer(folder: &Path, pieces: &str) -> Result<Tokenizer> {
     let vocabulary = read_json::<Value>(&folder.join("vocab.json"))?;
     let merges = compute::read_text(&folder.join("merges.txt"))?;
     let merges: Vec<_> = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let split = json!({"type": "Split", "pattern": {"Regex": pieces}, "behavior": "Isolated", "invert": false});
     let file = json!({
-        "version": "1.0",
         "added_tokens": added.collect::<Vec<_>>(),
         "normalizer": {"type": "NFC"},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
-        "decoder": bytes,
     });
-    parse(&file)
+    over_bytes(pieces, file)
         .with_context(|| format!("cannot make a tokenizer of vocab.json and merges.txt in {}", folder.display()))
+}
+
+/// Completes a `tokenizer.json` whose model works on the bytes of the text's `pieces`.
+pub fn over_bytes(pieces: &str, mut file: Value) -> Result<Tokenizer> {
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let split = json!({"type": "Split", "pattern": {"Regex": pieces}, "behavior": "Isolated", "invert": false});
+    file["version"] = "1.0".into();
+    file["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [split, bytes]});
+    file["decoder"] = bytes;
+    parse(&file)
 }
 
 /// For random weights. It reads a token for each ASCII character and each of `named`, and writes a word for any other.

@@ -1,11 +1,11 @@
 //! The audio encoder: Whisper's mel spectrum, convolutions on a second at a time, and attention within windows.
 
 use anyhow::Result;
-use compute::{LayerNorm, Linear, Placement, Weights};
+use compute::{LayerNorm, Linear, Placement, Weights, gelu};
 use tch::{Device, Kind, Tensor};
 
 use super::config::Config;
-use super::tower::{Block, Mlp, gelu};
+use super::tower::{Block, Mlp};
 use super::tracks::{Clip, convolved};
 use crate::mel::Mel;
 
@@ -80,7 +80,7 @@ impl AudioTower {
         let per_chunk = convolved(clip.chunk);
         let embed = |chunks: Tensor| {
             let convolve =
-                |x: Tensor, (weight, bias): &(Tensor, Tensor)| gelu(&x.conv2d(weight, Some(bias), 2, 1, 1, 1));
+                |x: Tensor, (weight, bias): &(Tensor, Tensor)| x.conv2d(weight, Some(bias), 2, 1, 1, 1).gelu("none");
             let x = self.convolutions.iter().fold(chunks.unsqueeze(1), convolve).permute([0, 3, 1, 2]).contiguous();
             let x = self.project.forward(&x.flatten(2, 3).flatten(0, 1)).unflatten(0, [-1, per_chunk]);
             (x + self.sinusoids.narrow(0, 0, per_chunk)).flatten(0, 1)

@@ -12,9 +12,9 @@ pub const ROWS: &str = "rows";
 pub const POSITIONS: &str = "positions";
 /// The thinker's hidden state at each media row, if there are any.
 pub const HIDDEN: &str = "hidden";
-/// It says that the reply may have tool calls. A token is then spoken once it or a later one has text, and never if a
-/// mark comes first.
-pub const MAY_CALL: &str = "may_call";
+/// It says that the reply may have tool calls or stop strings. A token is then spoken once it or a later one has text,
+/// and never if a mark or the end comes first.
+pub const MAY_WITHHOLD: &str = "may_withhold";
 /// It comes just before the reply's last token, which is never spoken. Without it the talker could not use a token
 /// until it had seen the next.
 pub const CLOSING: &str = "closing";
@@ -27,7 +27,7 @@ pub struct Briefing {
     positions: Positions,
     /// Where the media rows lie in the thinker's sequence.
     pub media_rows: Vec<usize>,
-    may_call: bool,
+    may_withhold: bool,
 }
 
 pub fn conditioning(name: &str, tensor: Tensor) -> Output {
@@ -39,7 +39,7 @@ pub fn signal(name: &str) -> Output {
 }
 
 impl Briefing {
-    pub fn new(config: &Config, prompt: &[Row], may_call: bool) -> Self {
+    pub fn new(config: &Config, prompt: &[Row], may_withhold: bool) -> Self {
         let (mut kept, mut rows, mut media_rows) = (Vec::new(), Vec::new(), Vec::new());
         let (mut in_user_turn, mut past) = (false, 0);
         for (index, row) in prompt.iter().enumerate() {
@@ -55,13 +55,14 @@ impl Briefing {
                 media_rows.extend(row.media.map(|_| index));
             }
         }
-        Self { rows, positions: Positions::of(&kept), media_rows, may_call }
+        Self { rows, positions: Positions::of(&kept), media_rows, may_withhold }
     }
 
     pub fn into_outputs(self, hidden: Option<Tensor>) -> Vec<Output> {
         let rows = conditioning(ROWS, Tensor::from_slice(self.rows.as_flattened()).view([-1, 2]));
         let positions = conditioning(POSITIONS, Tensor::from_slice(self.positions.prompt.as_flattened()).view([-1, 3]));
-        let optional = [hidden.map(|hidden| conditioning(HIDDEN, hidden)), self.may_call.then(|| signal(MAY_CALL))];
+        let optional =
+            [hidden.map(|hidden| conditioning(HIDDEN, hidden)), self.may_withhold.then(|| signal(MAY_WITHHOLD))];
         [rows, positions].into_iter().chain(optional.into_iter().flatten()).collect()
     }
 }

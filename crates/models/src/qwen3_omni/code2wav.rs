@@ -4,11 +4,11 @@
 //! zeros, so that a stream's first chunk has the shape of any other; the caller drops [`Code2Wav::lead_in`] samples instead.
 
 use anyhow::Result;
-use compute::{Conv, Fused, History, LayerNorm, Placement, Rotary, Snake, Transformer, Weights};
+use compute::{Conv, Fused, History, LayerNorm, Placement, Rotary, Snake, Transformer, Weights, gelu};
 use tch::{Kind, Tensor};
 
 use super::config::Config;
-use super::tower::{Mlp, gelu};
+use super::tower::Mlp;
 use crate::codec_decoder::Codec;
 
 const TAPS: i64 = 7;

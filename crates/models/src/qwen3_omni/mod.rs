@@ -18,7 +18,6 @@ mod tower;
 mod tracks;
 mod vision;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail};
@@ -76,8 +75,8 @@ pub(crate) fn load_decoder(spec: &Spec) -> Result<CodecDecoder<code2wav::Code2Wa
     Ok(CodecDecoder::new(codec, format, spec.placement.device))
 }
 
-/// The name and shape of each tensor that a stage loads.
-fn tensors(config: &Config, actor: Actor) -> Result<BTreeMap<String, Vec<i64>>> {
+/// A checkpoint that has been asked for each tensor of a stage.
+fn hollow(config: &Config, actor: Actor) -> Result<Checkpoint> {
     let checkpoint = Checkpoint::hollow();
     match actor {
         Actor::Encoder => drop(encoder::Towers::load(config, &checkpoint.root())?),
@@ -86,12 +85,11 @@ fn tensors(config: &Config, actor: Actor) -> Result<BTreeMap<String, Vec<i64>>> 
         Actor::Decoder => drop(code2wav::Code2Wav::load(config, &checkpoint.root())?),
         _ => bail!("a Qwen3-Omni model cannot be a {actor}"),
     }
-    Ok(checkpoint.asked())
+    Ok(checkpoint)
 }
 
 pub(crate) fn footprint(actor: Actor, folder: &Path, placement: Placement) -> Result<Footprint> {
     let config = Config::read(folder)?;
-    let values: i64 = tensors(&config, actor)?.values().map(|shape| shape.iter().product::<i64>()).sum();
     let (thinker, talker) = (&config.thinker_config.text_config, &config.talker_config.text_config);
     // The workspaces are estimates for the published sizes.
     let (workspace_mib, per_token) = match actor {
@@ -100,19 +98,13 @@ pub(crate) fn footprint(actor: Actor, folder: &Path, placement: Placement) -> Re
         Actor::Decoder => (3072, 0),
         _ => (2048, 0),
     };
-    let width = placement.kind().elt_size_in_bytes() as u64;
-    Ok(Footprint {
-        // The CPU keeps matrices in bf16, as they are published.
-        weights: values as u64 * if placement.device.is_cuda() { width } else { 2 },
-        workspace: workspace_mib << 20,
-        per_cache_token: per_token as u64 * width,
-        most_cache_tokens: 1 << 20,
-    })
+    let footprint = Footprint::of(&hollow(&config, actor)?, per_token, workspace_mib, placement);
+    Ok(Footprint { most_cache_tokens: 1 << 20, ..footprint })
 }
 
 pub(crate) fn floor(folder: &Path) -> Result<Floor> {
     let config = Config::read(folder)?;
-    let (thinker, talker) = (tensors(&config, Actor::Thinker)?, tensors(&config, Actor::Talker)?);
+    let (thinker, talker) = (hollow(&config, Actor::Thinker)?.asked(), hollow(&config, Actor::Talker)?.asked());
     let pass = |stack: &config::Stack, dense| Pass {
         share: stack.expert_share(),
         cache: stack.cache_values() as f64,

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use tch::{Kind, Tensor};
 
 use super::backbone::{MediaRows, Position, Rows};
-use super::briefing::{CLOSING, HIDDEN, MAY_CALL, POSITIONS, ROWS};
+use super::briefing::{CLOSING, HIDDEN, MAY_WITHHOLD, POSITIONS, ROWS};
 use super::config::Config;
 use super::prompt::{Positions, key_of};
 use crate::{Options, Output, Sequence, chat, wire};
@@ -231,7 +231,7 @@ impl Work for Script {
                 let width = self.policy.config.thinker_config.text_config.hidden_size;
                 media.values = wire::receive_activations(&tensor, &[width])?;
             }
-            (Payload::Conditioning { name, .. }, _) if name == MAY_CALL => self.unsure = Some(Vec::new()),
+            (Payload::Conditioning { name, .. }, _) if name == MAY_WITHHOLD => self.unsure = Some(Vec::new()),
             (Payload::Conditioning { name, .. }, _) if name == CLOSING => self.closing = true,
             (Payload::Token { id, text, marks }, _) => {
                 let id = Some(self.known(id.into())?).filter(|_| !self.closing);

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use compute::Span;
@@ -72,7 +73,7 @@ fn the_stages_ask_for_the_published_tensors() {
     for actor in [Actor::Encoder, Actor::Thinker, Actor::Talker, Actor::Decoder] {
         let borrowed = |name: &str| actor == Actor::Talker && name == "thinker.model.embed_tokens.weight";
         let expected = published.iter().filter(|(name, _)| owner(name) == actor || borrowed(name));
-        assert!(tensors(&config, actor).unwrap().iter().eq(expected), "the {actor} asks for other tensors");
+        assert!(hollow(&config, actor).unwrap().asked().iter().eq(expected), "the {actor} asks for other tensors");
     }
 }
 

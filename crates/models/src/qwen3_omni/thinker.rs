@@ -113,7 +113,7 @@ impl Thinking {
             media_shape: [levels, config.thinker_config.text_config.hidden_size],
             media: None,
             spoken,
-            briefing: spoken.then(|| Briefing::new(config, &prompt, conversation.reply.may_call())),
+            briefing: spoken.then(|| Briefing::new(config, &prompt, conversation.reply.may_withhold())),
             conversation,
             prompt,
         })

@@ -4,10 +4,6 @@ use anyhow::Result;
 use compute::{LayerNorm, Linear, Rotation, Weights};
 use tch::Tensor;
 
-pub fn gelu(x: &Tensor) -> Tensor {
-    x.gelu("none")
-}
-
 pub struct Mlp {
     first: Linear,
     activation: fn(&Tensor) -> Tensor,

@@ -1,11 +1,11 @@
 //! The vision encoder: patches attend within their step of time, and merge into tokens at several depths.
 
 use anyhow::Result;
-use compute::{LayerNorm, Linear, Placement, Rotary, Rotation, Weights};
+use compute::{LayerNorm, Linear, Placement, Rotary, Rotation, Weights, gelu};
 use tch::{Kind, Tensor};
 
 use super::config::{Config, VisionConfig};
-use super::tower::{Block, Mlp, gelu};
+use super::tower::{Block, Mlp};
 use super::tracks::Grid;
 
 /// The published config leaves both out.

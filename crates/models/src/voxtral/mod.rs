@@ -13,7 +13,6 @@ mod talker;
 mod tekken;
 #[cfg(test)]
 mod tests;
-mod text;
 
 use std::path::Path;
 
@@ -25,7 +24,6 @@ use crate::files::gather_weights;
 use crate::floor::Pass;
 use crate::{Actor, Fetch, Floor, Footprint, Host, Spec};
 use config::Config;
-pub use text::take_sentence;
 
 pub(crate) const PIPELINE: &str = include_str!("../../../../configs/voxtral.toml");
 

@@ -10,8 +10,8 @@ use tch::{Kind, Tensor};
 
 use super::config::Config;
 use super::tekken::Tekken;
-use super::{TOKENIZER, text, voice_file};
-use crate::Spec;
+use super::{TOKENIZER, voice_file};
+use crate::{Spec, sentences};
 
 const DEFAULT_VOICE: &str = "cheerful_female";
 /// The published voices have 67 to 218 rows.
@@ -98,7 +98,7 @@ impl Prompter {
         if wanted.min(cap) <= room {
             return Ok(vec![Part { prompt, max_frames: wanted.min(room), pause_ms: 0 }]);
         }
-        let (first, second) = text::halve(text).context("one character does not fit the context")?;
+        let (first, second) = sentences::halve(text).context("one character does not fit the context")?;
         let mut parts = self.parts(first.trim(), voice, max_frames)?;
         parts.extend(self.parts(second.trim(), voice, max_frames)?);
         Ok(parts)

@@ -13,9 +13,9 @@ use tch::Tensor;
 use super::config::Codebooks;
 use super::network::END_AUDIO;
 use super::prompt::{Part, Prompter};
-use super::text::take_sentence;
 use crate::breaks::{Breaks, Piece};
 use crate::chat::strategy;
+use crate::sentences::take_sentence;
 use crate::{Output, Sequence};
 
 /// Keyed at random, so that no client can craft frames that the prefix cache takes for another's.

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use serde::Deserialize;
 use serde_json::json;
-use tokenizers::{EncodeOptions, Tokenizer};
+use tokenizers::Tokenizer;
 
+use crate::chat::{over_bytes, token_ids};
 use crate::files::read_json;
 
 const MARKERS: [&str; 4] = ["<s>", "[BEGIN_AUDIO]", "[NEXT_AUDIO_TEXT]", "[REPEAT_AUDIO_TEXT]"];
@@ -96,8 +97,7 @@ impl Tekken {
             let id = |bytes: &[u8]| bytes.iter().fold(0, |id, &byte| (id * 257 + i64::from(byte)) % self.ids.end);
             return Ok(text.as_bytes().chunks(MADE_UP_TOKEN_BYTES).map(id).collect());
         };
-        let encoded = merger.encode(text, &EncodeOptions::no_specials()).wait().map_err(|error| anyhow!(error))?;
-        Ok(encoded.iter().flat_map(|encoding| encoding.ids()).map(|&rank| self.ids.start + i64::from(rank)).collect())
+        Ok(token_ids(merger, text)?.into_iter().map(|rank| self.ids.start + i64::from(rank)).collect())
     }
 }
 
@@ -122,14 +122,6 @@ fn merger(pattern: &str, ranks: &HashMap<String, u32>) -> Result<Tokenizer> {
     }
     merges.sort_unstable();
     let merges: Vec<_> = merges.into_iter().map(|(_, halves)| halves).collect();
-    let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let file = json!({
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
-        "decoder": bytes,
-        "model": {"type": "BPE", "vocab": ranks, "merges": merges, "ignore_merges": true},
-    });
-    tokenizers::from_str(&file.to_string()).map_err(|error| anyhow!(error))
+    let model = json!({"type": "BPE", "vocab": ranks, "merges": merges, "ignore_merges": true});
+    over_bytes(pattern, json!({"added_tokens": [], "model": model}))
 }

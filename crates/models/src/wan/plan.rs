@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use compute::Precision;
-use plane::{Adjustment, Fault, Preset, Size};
+use plane::{Fault, Preset, Size};
 
 use super::config::PATCH;
 use super::skipping::{Residuals, Skipping};
@@ -21,7 +21,6 @@ const DEFAULT_CACHE_THRESHOLD: f64 = 0.05;
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(super) size: Size,
-    adjustments: Vec<Adjustment>,
     pub(super) latent_shape: [i64; 4],
     pub(super) schedule: Schedule,
     /// The scale for each transformer, if the request is guided.
@@ -36,10 +35,6 @@ pub struct Plan {
 impl Plan {
     pub fn size(&self) -> Size {
         self.size
-    }
-
-    pub fn adjustments(&self) -> &[Adjustment] {
-        &self.adjustments
     }
 
     pub fn steps(&self) -> usize {
@@ -85,7 +80,7 @@ impl Config {
     }
 
     pub fn plan(&self, options: &Options) -> Result<Plan, Fault> {
-        let (size, adjustments) = self.size_rules().fit(options.size_or(self.default_size()))?;
+        let (size, _) = self.size_rules().fit(options.size_or(self.default_size()))?;
         let first = within("guidance_scale", options.guidance_scale, 0.0..=100.0)?.unwrap_or(DEFAULT_GUIDANCE);
         let second = within("guidance_scale_2", options.guidance_scale_2, 0.0..=100.0)?;
         let ratio = within("boundary_ratio", options.boundary_ratio, 0.0..=1.0)?;
@@ -112,7 +107,6 @@ impl Config {
         };
         Ok(Plan {
             size,
-            adjustments,
             latent_shape: self.latent_shape(size),
             schedule: self.schedule(options)?,
             guidance: (first > 1.0).then_some([first, second.unwrap_or(first)]),

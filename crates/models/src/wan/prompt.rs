@@ -2,14 +2,15 @@
 
 use std::sync::LazyLock;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use html_escape::decode_html_entities;
 use regex::Regex;
-use tokenizers::{EncodeOptions, Tokenizer};
+use tokenizers::Tokenizer;
 use unicode_normalization::UnicodeNormalization;
 
 use super::{Config, TEXT_ROWS, TOKENIZER};
 use crate::Spec;
+use crate::chat::token_ids;
 use crate::files::read_tokenizer;
 
 /// One repair can expose another, as in `&amp;rsquo;`. The bound keeps cleaning linear in the text's length.
@@ -38,11 +39,7 @@ impl Prompter {
     pub fn tokenize(&self, text: &str) -> Result<Prompt> {
         let text = clean(text);
         let mut tokens: Vec<u32> = match &self.tokenizer {
-            Some(tokenizer) => {
-                let options = EncodeOptions::no_specials().without_padding().without_truncation();
-                let encoded = tokenizer.encode(text.as_str(), &options).wait().map_err(|error| anyhow!("{error}"))?;
-                encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect()
-            }
+            Some(tokenizer) => token_ids(tokenizer, &text)?,
             None => text.bytes().map(|byte| u32::from(byte) % self.vocabulary).collect(),
         };
         let truncated = tokens.len() >= TEXT_ROWS as usize;

@@ -57,7 +57,7 @@ struct Sound {
 
 pub struct Listening {
     task: Arc<Task>,
-    /// Absent when the words are for the client.
+    /// Absent when the words are for the client, or are drawn at random.
     recent: Option<Recent>,
     timestamps: bool,
     sounds: VecDeque<Sound>,
@@ -98,7 +98,8 @@ impl Listening {
     pub fn new(vocabulary: Arc<Vocabulary>, recent: Recent, job: Job) -> Result<Self, Fault> {
         job.sampling.only("encoder", &["temperature"])?;
         let Input::Media { parts, tracks } = job.input else { return Err(Fault::invalid("messages", "has no sound")) };
-        let recent = job.transcription.is_none().then_some(recent);
+        let temperature = job.sampling.temperature.unwrap_or(0.0);
+        let recent = (job.transcription.is_none() && temperature == 0.0).then_some(recent);
         let Transcription { language, prompt, translate, timestamps, continues } =
             job.transcription.unwrap_or_default();
         let language = language.map(|given| vocabulary.language(&given)).transpose()?;
@@ -118,7 +119,7 @@ impl Listening {
             prompt: vocabulary.prompt(&prompt.unwrap_or_default())?,
             vocabulary,
             translate,
-            temperature: job.sampling.temperature.unwrap_or(0.0),
+            temperature,
             seed: job.sampling.seed.unwrap_or(0) as u64,
         });
         let first = sounds.front_mut().ok_or_else(|| Fault::invalid("messages", "has no sound"))?;

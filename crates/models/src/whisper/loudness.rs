@@ -30,9 +30,11 @@ fn quietest(samples: &[f32], span: usize) -> usize {
     sums.iter().rposition(|&sum| sum <= 1.2 * least).map_or(samples.len(), |step| step * STEP + span / 2)
 }
 
-/// How many of these samples the first window takes. It ends in a pause, so that no word is cut in two.
+/// How many of these samples the first window takes. It ends in a pause, so that no word is cut in two, and
+/// leaves at least a second, in which the next can tell background from speech.
 pub fn window_length(samples: &[f32]) -> usize {
-    if samples.len() <= WINDOW { samples.len() } else { WINDOW / 2 + quietest(&samples[WINDOW / 2..WINDOW], 3 * FRAME) }
+    let cut = || WINDOW / 2 + quietest(&samples[WINDOW / 2..WINDOW - SECOND], 3 * FRAME);
+    if samples.len() <= WINDOW { samples.len() } else { cut() }
 }
 
 /// The best place to cut near a time that the model gave.

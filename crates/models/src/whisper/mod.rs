@@ -11,12 +11,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use compute::{Encoded, Inputs, KvCache, Layout, Span};
+use compute::{Checkpoint, Encoded, Inputs, KvCache, Layout, Placement, Span};
 use plane::{Intake, Media, Profile};
 use tch::{Device, Kind, Tensor};
 
 use crate::files::{gather_weights, read_json};
-use crate::{Autoregressive, Fetch, Model, Output, Spec};
+use crate::{Autoregressive, Fetch, Footprint, Model, Output, Spec};
 pub use languages::{find_language, language_name};
 use listening::{Listening, Recent};
 pub use loudness::window_length;
@@ -36,6 +36,14 @@ pub(crate) fn gather(source: &dyn Fetch, folder: &Path, random_weights: bool) ->
     }
     source.require(&folder.join("tokenizer.json"))?;
     gather_weights(source, folder, "model")
+}
+
+pub(crate) fn footprint(folder: &Path, placement: Placement) -> Result<Footprint> {
+    let (config, hollow): (Config, _) = (read_json(&folder.join("config.json"))?, Checkpoint::hollow());
+    Encoder::load(&config, &hollow.root().at("encoder"))?;
+    Decoder::load(&config, &hollow.root().at("decoder"))?;
+    // A window has at most 448 tokens.
+    Ok(Footprint { most_cache_tokens: 1 << 14, ..Footprint::of(&hollow, config.cache_values(), 1024, placement) })
 }
 
 pub struct Whisper {
@@ -122,5 +130,23 @@ impl Autoregressive for Whisper {
 
     fn commit(&self, state: &mut Listening, drawn: Option<Drawn>) -> Result<Vec<Output>> {
         state.commit(drawn)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_a_gpu_the_plan_counts_the_weights_and_the_cache() {
+        let folder = tempfile::tempdir().unwrap();
+        let base = serde_json::json!({
+            "vocab_size": 51865, "decoder_start_token_id": 50258, "eos_token_id": 50257, "max_target_positions": 448,
+            "d_model": 512, "num_mel_bins": 80, "encoder_layers": 6, "encoder_attention_heads": 8,
+            "encoder_ffn_dim": 2048, "decoder_layers": 6, "decoder_attention_heads": 8, "decoder_ffn_dim": 2048,
+        });
+        std::fs::write(folder.path().join("config.json"), base.to_string()).unwrap();
+        let footprint = footprint(folder.path(), Placement { device: Device::Cuda(0), bf16: true }).unwrap();
+        assert_eq!((footprint.weights / 2_000_000, footprint.per_cache_token), (72, 6 * 2 * 512 * 2));
     }
 }

@@ -32,6 +32,13 @@ pub struct Config {
     decoder_ffn_dim: i64,
 }
 
+impl Config {
+    /// The keys and values of one token.
+    pub fn cache_values(&self) -> i64 {
+        2 * self.decoder_layers as i64 * self.d_model
+    }
+}
+
 /// What the layers of both halves have.
 struct Layer {
     attention_norm: LayerNorm,

@@ -24,22 +24,19 @@ impl Config {
     }
 
     pub(crate) fn footprint(&self, actor: Actor, placement: Placement) -> Result<Footprint> {
-        let count = |build: &dyn Fn(&Checkpoint) -> Result<()>| {
-            let hollow = Checkpoint::hollow();
-            build(&hollow).map(|()| hollow.asked().values().map(|shape| shape.iter().product::<i64>()).sum::<i64>())
-        };
+        let hollow = Checkpoint::hollow();
         // The workspaces are estimates for the usual clips. A clip's decoding is checked when it is admitted.
-        let (values, workspace_mib) = match actor {
-            Actor::Encoder => (count(&|hollow| TextEncoder::new(&self.text, &hollow.root()).map(drop))?, 512),
+        let workspace_mib = match actor {
+            Actor::Encoder => TextEncoder::new(&self.text, &hollow.root()).map(|_| 512)?,
             Actor::Diffusion => {
-                let each = self.transformers.iter();
-                let each = each.map(|config| count(&|hollow| Transformer::new(config, &hollow.root()).map(drop)));
-                (each.sum::<Result<_>>()?, 3072)
+                for (index, config) in self.transformers.iter().enumerate() {
+                    Transformer::new(config, &hollow.root().at(index))?;
+                }
+                3072
             }
-            _ => (count(&|hollow| Vae::new(&self.vae, &hollow.root()).map(drop))?, 512),
+            _ => Vae::new(&self.vae, &hollow.root()).map(|_| 512)?,
         };
-        let weights = values as u64 * if placement.bf16 { 2 } else { 4 };
-        Ok(Footprint { weights, workspace: workspace_mib << 20, per_cache_token: 0, most_cache_tokens: 0 })
+        Ok(Footprint::of(&hollow, 0, workspace_mib, placement))
     }
 
     /// Two steps at the smallest size, which reach both transformers and both kinds of latent frame.

@@ -2,7 +2,7 @@
 
 use actix_web::web::Data;
 use media::{AudioFormat, PCM_RATE};
-use models::voxtral::take_sentence;
+use models::sentences::take_sentence;
 use plane::{Fault, Itinerary};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
