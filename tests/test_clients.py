@@ -10,11 +10,18 @@ import openai
 import pytest
 import soundfile
 from clips import probe
-from harness import ROOT, samples
+from harness import ROOT, Server, samples
 from livekit.agents import APIConnectOptions
 from livekit.plugins import openai as livekit
 
 LINE = "The library opens early on weekdays."
+
+
+@pytest.fixture(scope="module")
+def voice():
+    """These clients send no seed, and now and then a draw of Piper's is misheard."""
+    with Server("--set=talker.sampling.seed=1") as server:
+        yield server
 
 
 @pytest.fixture

@@ -287,8 +287,10 @@ def test_uploads_are_limited_in_total_size(bare, dial):
     """Each takes 32 MiB of the 4 GiB at a time."""
     start = head(1024 * MIB, LISTEN, "multipart/form-data; boundary=edge0") + form({"file": "a"})[0][:-13]
     small, large = (form({"file": wav(1).ljust(size, b"\0")}) for size in (MIB, 33 * MIB))
-    held = [dial(bare, start) for _ in range(128)]
-    wait_for(lambda: status(bare, LISTEN, *small) == 429)
+    held = [dial(bare, start) for _ in range(129)]
+    [refused] = select.select(held, [], [], 60)[0]
+    held.remove(refused)
+    assert b" 429 " in refused.recv(20) and status(bare, LISTEN, *small) == 429
     held.pop().close()
     wait_for(lambda: status(bare, LISTEN, *small) == 503)
     with bare.open(LISTEN, *large) as response:

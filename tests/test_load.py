@@ -73,13 +73,14 @@ def test_leaving_in_mid_upload_or_with_chunks_on_their_way_touches_no_other_requ
 
 
 def test_the_refused_take_no_step_from_the_admitted():
+    """The replies are too long for the kernel's buffers, so they keep their places."""
     with stand_in("talker.max_requests=2") as server:
-        with slow_client(server, SPEECH, speech(1000)) as first, slow_client(server, SPEECH, speech(1000)) as second:
+        with slow_client(server, SPEECH, speech(4000)) as first, slow_client(server, SPEECH, speech(4000)) as second:
             with ThreadPoolExecutor(18) as pool:
                 list(pool.map(lambda _: server.error(SPEECH, speech(1000), 429), range(18)))
-            assert len(first.read()) == len(second.read()) == 1000 * CHUNK_BYTES
+            assert len(first.read()) == len(second.read()) == 4000 * CHUNK_BYTES
         server.wait_until_idle()
-        wait_for(lambda: server.metric(CHUNKS, stage="talker") == server.metric(CHUNKS, stage="decoder") == 2 * 1001)
+        wait_for(lambda: server.metric(CHUNKS, stage="talker") == server.metric(CHUNKS, stage="decoder") == 2 * 4001)
 
 
 def test_bench_reports_underruns_beside_the_first_audio_for_1_8_and_32_players(quick, tmp_path):

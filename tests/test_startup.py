@@ -133,5 +133,7 @@ def test_a_model_is_found_by_a_relative_path_under_a_long_tmpdir_and_workers_sha
     long = tmp_path / ("long" * 30)
     long.mkdir()
     options = {"cwd": ROOT / "tests/qwen3_omni/tiny", "env": os.environ | {"TMPDIR": str(long)}}
-    result = run("run", "Hi", "--model=.", "--random-weights", "--set=thinker.sampling.max_tokens=2", "--log=error", **options)
+    result = run(
+        "run", "Hi", "--model=.", "--random-weights", "--set=thinker.sampling.max_tokens=2", "--log=error", **options
+    )
     assert result.returncode == 0 and result.stdout and not result.stderr, result.stderr
