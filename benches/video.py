@@ -99,7 +99,8 @@ def main() -> None:
     parser.add_argument("small", type=Path, help="a folder of Wan2.1-T2V-1.3B-Diffusers")
     parser.add_argument("large", type=Path, help="a folder of Wan2.2-TI2V-5B-Diffusers")
     models, start = list(zip(vars(parser.parse_args()).values(), ROWS, strict=True)), time.perf_counter()
-    ours, theirs = {}, {}
+    ours: dict[str, Timing] = {}
+    theirs: dict[str, Timing] = {}
     # Ours come first, while this process holds none of the card's memory.
     for model, rows in models:
         with serve(model, "--device", DEVICE, "--random-weights") as server:
