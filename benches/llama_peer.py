@@ -43,7 +43,13 @@ def write_gguf(path: Path) -> None:
     writer.close()
 
 
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def keep_quiet(*_: object) -> None:
+    """Its log would bury the table."""
+
+
 def load_model() -> Any:
+    llama_cpp.llama_log_set(keep_quiet, None)
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(path := Path(folder) / "model.gguf")
         llama_cpp.llama_backend_init()
