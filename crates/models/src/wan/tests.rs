@@ -250,3 +250,12 @@ fn cuda_in_bf16_stays_near_f32() {
     let levels = (exact - rounded).abs().mean(None).double_value(&[]);
     assert!(levels < 8.0, "off by {levels} levels on average");
 }
+
+#[test]
+fn the_plan_counts_four_bytes_a_weight_in_f32_on_any_device() {
+    let config = Config::read(files(true).path()).unwrap();
+    for device in [Device::Cpu, Device::Cuda(0)] {
+        let weights = |bf16| config.footprint(crate::Actor::Diffusion, Placement { device, bf16 }).unwrap().weights;
+        assert!(weights(true) > 0 && weights(false) == 2 * weights(true));
+    }
+}

@@ -36,7 +36,10 @@ impl Config {
             }
             _ => Vae::new(&self.vae, &hollow.root()).map(|_| 512)?,
         };
-        Ok(Footprint::of(&hollow, 0, workspace_mib, placement))
+        let footprint = Footprint::of(&hollow, 0, workspace_mib, placement);
+        // Most of Wan is published in f32, which the CPU then keeps.
+        let widening = if placement.device.is_cuda() || placement.bf16 { 1 } else { 2 };
+        Ok(Footprint { weights: widening * footprint.weights, ..footprint })
     }
 
     /// Two steps at the smallest size, which reach both transformers and both kinds of latent frame.
